@@ -1,0 +1,1 @@
+"""COCO scoring, results files and plots."""
