@@ -1,6 +1,5 @@
 """The plots of a run folder. Every run pays for them, so they are laid out by hand, in inches."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,6 +35,8 @@ _WIDE_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "PingFang SC", "Microsoft
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a class may be called $x$
     "text.usetex": False,
+    "figure.autolayout": False,
+    "figure.constrained_layout.use": False,
     "font.size": 9,
     "text.color": INK,
     "axes.edgecolor": MUTED,
@@ -59,11 +60,8 @@ _FALLBACK_CONFIDENCE = 0.25
 @contextmanager
 def _figure(path: Path, width: float, height: float) -> Iterator[Figure]:
     """A figure in our style, saved when the block ends in the format that the path's suffix names."""
-    installed = set(font_manager.get_font_names())
-    fonts = ["DejaVu Sans", *(name for name in _WIDE_FONTS if name in installed)]
-    with rc_context(_STYLE | {"font.family": fonts}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure = Figure((width, height), dpi=120, layout="none")
+    with rc_context(_STYLE | {"font.family": _font_families()}):
+        figure = Figure((width, height), dpi=120)
         yield figure
         with atomic_write(path) as temporary:
             figure.savefig(temporary, format=path.suffix[1:] or "png", dpi="figure")
@@ -76,12 +74,26 @@ def _panel(figure: Figure, left: float, bottom: float, width: float, height: flo
 
 
 def _write(figure: Figure, x: float, y: float, text: str, **style: Any) -> None:
-    figure.text(x, y, text, transform=figure.dpi_scale_trans, **({"va": "center"} | style))
+    figure.text(x, y, text, transform=figure.dpi_scale_trans, va="center", **style)
 
 
-def _short(name: str, limit: int = 20) -> str:
-    name = " ".join(name.split())
-    return name if len(name) <= limit else f"{name[: limit - 1]}…"
+def _font_families() -> list[str]:
+    installed = set(font_manager.get_font_names())
+    return ["DejaVu Sans", *(name for name in _WIDE_FONTS if name in installed)]
+
+
+def _labels(names: Sequence[str], limit: int = 20) -> list[str]:
+    """Names cut to one short line. One that no font can draw becomes its index, not a row of boxes."""
+    files = [
+        font_manager.findfont(font_manager.FontProperties(family=[family])) for family in _font_families()
+    ]
+    fonts = list(map(font_manager.get_font, files))
+    labels = []
+    for index, name in enumerate(" ".join(name.split()) for name in names):
+        if not all(any(font.get_char_index(ord(letter)) for font in fonts) for letter in name):
+            name = f"class {index}"
+        labels.append(name if len(name) <= limit else f"{name[: limit - 1]}…")
+    return labels
 
 
 def plot_pr_curves(evaluation: Evaluation, path: Path) -> None:
@@ -109,12 +121,13 @@ def _draw_curves(figure: Figure, left: float, kind: str, scores: Scores) -> None
     lines = [np.column_stack([RECALL_LEVELS, scores.curves[index]]) for index in rest]
     axes.add_collection(LineCollection(lines, colors=MUTED, linewidths=0.5, alpha=0.25), autolim=False)
 
+    labels = _labels([item.name for item in scores.classes])
     key = []  # colour, name, AP50
-    # A class keeps its colour from run to run, whatever its rank.
+    # Colours go by class, not by rank, so that the plots of two runs can be compared.
     colours = dict(zip(sorted(named), COLOURS, strict=False))
     for index in named:
         axes.plot(RECALL_LEVELS, scores.curves[index], color=colours[index], linewidth=1.3)
-        key.append((colours[index], _short(scores.classes[index].name), f"{ap50[index]:.3f}"))
+        key.append((colours[index], labels[index], f"{ap50[index]:.3f}"))
     if rest:
         key.insert(half, (FAINT, f"{len(rest)} more", ""))
     if len(ranked) > 1:
@@ -156,7 +169,7 @@ def plot_confusion(
     commonest = np.argsort(-uses, kind="stable")[: min(np.count_nonzero(uses), _MAX_MATRIX_CLASSES)]
     shown = [*sorted(commonest), len(names)]
     matrix, shares = matrix[np.ix_(shown, shown)], shares[np.ix_(shown, shown)]
-    labels = [*(_short(names[index]) for index in shown[:-1]), "background"]
+    labels = np.take([*_labels(names), "background"], shown).tolist()
 
     count = len(shown)
     numbered = count <= _MAX_NUMBERED_CLASSES + 1

@@ -99,7 +99,14 @@ def test_json_has_no_nan_and_keeps_classes_of_one_name():
     assert result.keys() == {"box", "images", "objects", "max_det"}
     assert result["box"]["per_class"] == {"cat": 1, "cat (3)": 0, "cat (2)": None}
     assert result["box"]["map_large"] is None
-    assert result["box"]["classes"][0] == dict(name="cat", objects=1, map=1, map50=1, precision=1, recall=1)  # noqa: C408
+    assert result["box"]["classes"][0] == {
+        "name": "cat",
+        "objects": 1,
+        "map": 1,
+        "map50": 1,
+        "precision": 1,
+        "recall": 1,
+    }
 
 
 def test_nothing_found_scores_zero_and_nothing_to_find_has_no_score():
