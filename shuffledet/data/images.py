@@ -1,0 +1,194 @@
+"""Finding image files, and turning any of them into an upright 8-bit RGB picture."""
+
+import math
+import os
+import struct
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+
+from shuffledet.files import MEGABYTE, FileError, check_file
+
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".avif"}
+    | {".ppm", ".pgm", ".jp2"}
+)
+# Content decides the format, not the suffix. The list keeps out those that run a program, such as EPS.
+FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "AVIF", "PPM", "JPEG2000")
+PIXEL_RULE = "min-max"  # deeper pixels are stretched so that each image's range becomes 0 to 255
+MAX_PIXELS = 120_000_000
+MAX_IMAGE_BYTES = 1024 * MEGABYTE
+
+# What makes the stored pixels upright, for each EXIF orientation. From 5 up, width and height swap.
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
+
+
+def is_junk(name: str) -> bool:
+    """Whether a file or folder was left by an operating system or an editor."""
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def find_images(folder: str | Path) -> list[Path]:
+    """Every image under a folder, in an order that is the same on every machine."""
+    images = []
+    # Links to folders are followed, but not those that lead back to a folder on the way down.
+    pending = [(Path(folder), frozenset[Path]())]
+    while pending:
+        current, above = pending.pop()
+        if (real := current.resolve()) in above:
+            continue
+        for entry in list_folder(current):
+            if entry.is_dir():
+                pending.append((current / entry.name, above | {real}))
+            elif entry.name[entry.name.rfind(".") :].lower() in IMAGE_SUFFIXES:
+                images.append(current / entry.name)
+    return sorted(images, key=Path.as_posix)
+
+
+def list_folder(folder: Path) -> list[os.DirEntry[str]]:
+    """What a folder holds, without junk; nothing if there is no such folder."""
+    try:
+        with os.scandir(folder) as entries:
+            return sorted((entry for entry in entries if not is_junk(entry.name)), key=lambda e: e.name)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise FileError(folder, f"cannot be listed: {error.strerror}") from None
+
+
+def image_ids(files: Sequence[Path]) -> list[str]:
+    """A distinct name for each file: its stem, with folders in front, then the suffix, where stems clash."""
+    ids = [file.stem for file in files]
+    if len(set(ids)) == len(ids):
+        return ids
+    root = os.path.commonpath([file.absolute().parent for file in files])
+    for keep_suffix in (False, True):
+        counts = Counter(ids)
+        for index, file in enumerate(files):
+            if counts[ids[index]] > 1:
+                relative = file.absolute().relative_to(root)
+                ids[index] = (relative if keep_suffix else relative.with_suffix("")).as_posix()
+    return ids
+
+
+@contextmanager
+def open_image(path: str | Path) -> Iterator[ImageFile.ImageFile]:
+    """Open an image within the limits. Any failure to read or decode it becomes a FileError."""
+    try:
+        if check_file(path, MAX_IMAGE_BYTES) == 0:
+            raise FileError(path, "the image file is empty")
+        with Image.open(path, formats=FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+    except FileError:
+        raise
+    except Image.DecompressionBombError:
+        raise FileError(path, f"the image has more than the limit of {MAX_PIXELS:,} pixels") from None
+    except UnidentifiedImageError:
+        raise FileError(path, "is not an image in a known format, or its header is damaged") from None
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error) as error:
+        if cause := getattr(error, "strerror", None):
+            raise FileError(path, f"cannot be read: {cause}") from None
+        raise FileError(path, f"the image is truncated or damaged: {error}") from None
+
+
+def orientation(image: Image.Image) -> int:
+    """The EXIF orientation, 1 to 8."""
+    try:
+        # PNG's own getexif decodes every pixel first; the base method reads only the header.
+        value = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    except (SyntaxError, ValueError, struct.error):  # viewers, too, show such a picture as it is stored
+        return 1
+    return int(value) if value is not None and value in TURNS else 1
+
+
+def upright_size(image: Image.Image) -> tuple[int, int]:
+    return (image.height, image.width) if _pending_turn(image) >= 5 else image.size
+
+
+def _pending_turn(image: Image.Image) -> int:
+    return 1 if image.format == "TIFF" else orientation(image)  # Pillow turns a TIFF by itself
+
+
+def read_image(path: str | Path, longest: int | None = None) -> tuple[Image.Image, tuple[int, int]]:
+    """The upright RGB picture and its full width and height.
+
+    With `longest`, a JPEG may come back 2, 4 or 8 times smaller, but with a long side of at least that.
+    """
+    with open_image(path) as image:
+        size = upright_size(image)
+        if longest:
+            _draft(image, longest)
+        return upright_rgb(image), size
+
+
+def _draft(image: Image.Image, longest: int) -> None:
+    # A side that the factor does not divide would gain part of a pixel, and shift the labels with it.
+    common = math.gcd(*image.size, 8)
+    factor = max((f for f in (2, 4, 8) if f <= common and max(image.size) >= f * longest), default=1)
+    if factor > 1:
+        image.draft(None, (image.width // factor, image.height // factor))
+
+
+def upright_rgb(image: Image.Image) -> Image.Image:
+    """The picture as a viewer shows it, in 8-bit RGB: the image itself if it already is."""
+    turn = _pending_turn(image)
+    if (deep := _deep_pixels(image)) is not None:
+        image = Image.fromarray(_stretch(deep))
+    image.load()
+    if image.mode == "P":
+        image = image.convert("RGBA")  # Pillow warns if a palette with transparency goes straight to RGB
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    if turn in TURNS:
+        image = image.transpose(TURNS[turn])
+        image.info = {}  # or it would be turned again
+    return image
+
+
+def _deep_pixels(image: Image.Image) -> np.ndarray | None:
+    """The pixels of an image with more than 8 bits a channel, else None."""
+    if image.mode.startswith(("I", "F")):
+        return np.asarray(image)
+    if not (isinstance(image, ImageFile.ImageFile) and image.format in ("PNG", "TIFF") and image.tile):
+        return None
+    arguments = [tile.args if isinstance(tile.args, tuple) else (tile.args,) for tile in image.tile]
+    layout, _, order = str(arguments[0][0]).partition(";16")
+    if layout not in ("RGB", "RGBA") or not order or image.fp is None:
+        return None
+    # Pillow keeps only the high byte of 16-bit colour. Decoding in the other byte order gives the low one.
+    swapped = f"{layout};16{'L' if order == 'B' else 'B'}"
+    low = Image.open(image.fp, formats=FORMATS)
+    low.tile = [
+        tile._replace(args=(swapped, *rest)) for tile, (_, *rest) in zip(low.tile, arguments, strict=True)
+    ]
+    low_bytes = np.asarray(low)
+    return (np.asarray(image).astype(np.uint16) << 8 | low_bytes)[..., :3]
+
+
+def _stretch(pixels: np.ndarray) -> np.ndarray:
+    values = pixels.astype(np.float32)
+    finite = np.isfinite(values)
+    low, high = values.min(where=finite, initial=np.inf), values.max(where=finite, initial=-np.inf)
+    if not high > low:
+        return np.zeros(values.shape, np.uint8)
+    values[~finite] = low
+    values -= low
+    values *= 255 / (high - low)
+    return values.round().astype(np.uint8)

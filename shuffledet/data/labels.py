@@ -1,0 +1,223 @@
+"""Labels as the readers find them, and the rules that turn them into samples whatever their format."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from PIL import Image
+
+from shuffledet.data.images import TURNS
+from shuffledet.data.masks import decode, encode, run_lengths
+from shuffledet.errors import suggest
+from shuffledet.files import MEGABYTE
+from shuffledet.structures import Finding, Outline, Sample
+
+MAX_LABEL_BYTES = 64 * MEGABYTE  # of one image's YOLO or VOC file
+MAX_CLASSES = 10_000
+MAX_COORDINATE = 1e6
+ROUNDING = 0.05  # pixels; so small an overshoot comes from the digits that the file kept
+SLIGHT_OVERSHOOT = 0.05  # of the image's side
+
+Box = tuple[float, float, float, float]
+
+
+@dataclass(slots=True)
+class Label:
+    """One object, as its file gives it."""
+
+    place: int | str  # its line, or in JSON its id or number
+    name: int | str  # the index of its class, or the name
+    box: Box  # two opposite corners
+    outline: Outline | None = None
+    area: float | None = None
+    ignored: bool = False
+    crowd: bool = False
+
+
+@dataclass(slots=True)
+class Entry:
+    """One image and its labels, not yet checked against each other."""
+
+    image: Path
+    id: int | str
+    file: str | None = None  # where the labels are; None if the image has no label file
+    labels: list[Label] = field(default_factory=list)
+    size: tuple[int, int] | None = None  # the width and height that the labels record
+    in_fractions: bool = False  # coordinates run from 0 to 1
+    unit: str = "line"  # what a label's place counts
+
+    def finding(self, severity: Literal["error", "warning", "note"], place: int | str, text: str) -> Finding:
+        if self.unit == "line":
+            return Finding(severity, str(self.file), text, int(place))
+        return Finding(severity, str(self.file), f"{self.unit} {place}: {text}")
+
+
+def number(value: Any, what: str) -> float:
+    """A coordinate or a size, written as a number or as text."""
+    try:
+        result = float(value)
+    except (TypeError, ValueError, OverflowError):
+        if value is None:
+            raise ValueError(f"{what} is missing") from None
+        hint = "; write decimals with a point, and no commas" if "," in str(value)[:40] else ""
+        raise ValueError(f"{what} is {value!r:.40}, which is not a number{hint}") from None
+    if not math.isfinite(result):
+        raise ValueError(f"{what} is {value}, which is not a finite number")
+    return result
+
+
+def flag(value: Any, what: str) -> bool:
+    word = str(value).strip().lower()
+    if word in ("0", "false", "none", "", "0.0", "no", "unspecified"):
+        return False
+    if word in ("1", "true", "1.0", "yes"):
+        return True
+    raise ValueError(f"{what} is {value!r:.40}; it should be 0 or 1")
+
+
+def recorded_size(width: Any, height: Any) -> tuple[int, int] | None:
+    """The size that a label file gives its image. Tools that do not know it write 0 or nothing."""
+    size = round(number(width or 0, "the width")), round(number(height or 0, "the height"))
+    if max(size) > MAX_COORDINATE:
+        raise ValueError(f"the size {width}×{height} is past the limit of {MAX_COORDINATE:,.0f} a side")
+    return size if min(size) > 0 else None
+
+
+def bounds(points: np.ndarray) -> Box:
+    """The box round (P, 2) points."""
+    (x1, y1), (x2, y2) = points.min(axis=0).tolist(), points.max(axis=0).tolist()
+    return x1, y1, x2, y2
+
+
+def make_sample(
+    entry: Entry,
+    size: tuple[int, int],
+    orientation: int,
+    classes: dict[int | str, int],
+    findings: list[Finding],
+) -> Sample:
+    """Apply every rule to the labels of an image of the upright `size`, reporting each change.
+
+    `classes` gives the index for each name and for each index. The entry's labels are changed in place.
+    """
+    labels = entry.labels
+    if entry.in_fractions:
+        _scale(labels, *size)
+    elif entry.size not in (None, size) and orientation >= 5 and entry.size == size[::-1]:
+        _turn(labels, orientation, *size[::-1])
+        message = f"the labels of {entry.image.name} were turned with it (EXIF orientation {orientation})"
+        findings.append(Finding("note", str(entry.file), message))
+    elif entry.size is not None and entry.size != size:
+        message = "records a size of {}×{}, but {} is {}×{}".format(*entry.size, entry.image, *size)
+        findings.append(Finding("error", str(entry.file), message))
+        labels = []
+
+    kept: list[Label] = []
+    seen: dict[tuple, list[Label]] = {}
+    for label in labels:
+        if label.name not in classes:
+            findings.append(entry.finding("error", label.place, _unknown_class(label.name, classes)))
+        elif isinstance(label.outline, dict) and label.outline["size"] != [size[1], size[0]]:
+            message = "its mask is {1}×{0}, but the image is {2}×{3}".format(*label.outline["size"], *size)
+            findings.append(entry.finding("error", label.place, message))
+        elif _fit_box(entry, label, *size, findings):
+            alike = seen.setdefault((label.name, label.box, label.ignored), [])
+            if alike and (twin := next((o for o in alike if _same_outline(o.outline, label.outline)), None)):
+                message = f"an exact duplicate of {entry.unit} {twin.place}; left out"
+                findings.append(entry.finding("warning", label.place, message))
+            else:
+                alike.append(label)
+                kept.append(label)
+
+    outlines = [label.outline for label in kept]
+    return Sample(
+        entry.image,
+        entry.id,
+        *size,
+        boxes=np.array([label.box for label in kept], np.float64).reshape(-1, 4),
+        classes=np.array([classes[label.name] for label in kept], np.int64),
+        areas=np.array([_area(label) if label.area is None else label.area for label in kept], np.float64),
+        ignored=np.array([label.ignored for label in kept], bool),
+        crowd=np.array([label.crowd for label in kept], bool),
+        outlines=outlines if any(outlines) else None,
+    )
+
+
+def _unknown_class(name: int | str, classes: dict[int | str, int]) -> str:
+    names = [key for key in classes if isinstance(key, str)]
+    if isinstance(name, str):
+        return f"class '{name}' is not among the dataset's names; {suggest(name, names)}"
+    count = max(classes.values(), default=-1) + 1
+    return f"class {name} does not exist: the dataset names {count}, numbered 0 to {count - 1}"
+
+
+def _fit_box(entry: Entry, label: Label, width: int, height: int, findings: list[Finding]) -> bool:
+    """Put a box's corners in order and clip it to the image. False if nothing is left of it."""
+    x1, y1, x2, y2 = label.box
+    if 0 <= x1 < x2 <= width and 0 <= y1 < y2 <= height:
+        return True
+    if x1 > x2 or y1 > y2:
+        (x1, x2), (y1, y2) = sorted((x1, x2)), sorted((y1, y2))
+        findings.append(entry.finding("note", label.place, "the corners are reversed; put in order"))
+    label.box = left, top, right, bottom = max(x1, 0), max(y1, 0), min(x2, width), min(y2, height)
+    if left >= right or top >= bottom:
+        cause = "has no area" if x1 == x2 or y1 == y2 else f"lies outside the {width}×{height} image"
+        findings.append(entry.finding("warning", label.place, f"the box {cause}; left out"))
+        return False
+    if (overshoot := max(-x1, -y1, x2 - width, y2 - height)) > ROUNDING:
+        is_slight = overshoot <= SLIGHT_OVERSHOOT * max(width, height)
+        message = f"the box passes the image's edge by {overshoot:.3g} px; clipped"
+        findings.append(entry.finding("note" if is_slight else "warning", label.place, message))
+    return True
+
+
+def _same_outline(first: Outline | None, second: Outline | None) -> bool:
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(np.array_equal, first, second))
+    return first == second
+
+
+def _area(label: Label) -> float:
+    """The area of the mask, as in COCO, or of the box if there is none."""
+    x1, y1, x2, y2 = label.box
+    box_area = (x2 - x1) * (y2 - y1)
+    if label.outline is None:
+        return box_area
+    if isinstance(label.outline, dict):
+        return run_lengths(label.outline["counts"])[1::2].sum()
+    area = 0.0
+    for polygon in label.outline:  # the shoelace formula, with each point as x + iy
+        points = polygon.view(np.complex128)
+        area += abs((np.vdot(points[:-1], points[1:]) + np.vdot(points[-1], points[0])).imag) / 2
+    return min(area, box_area)
+
+
+def _scale(labels: list[Label], width: int, height: int) -> None:
+    factors = np.array([width, height], np.float64)
+    for label in labels:
+        x1, y1, x2, y2 = label.box
+        label.box = x1 * width, y1 * height, x2 * width, y2 * height
+        if isinstance(label.outline, list):
+            for polygon in label.outline:
+                polygon *= factors
+
+
+def _turn(labels: list[Label], orientation: int, width: int, height: int) -> None:
+    """Move labels from the stored width×height pixels to the upright picture (orientations 5 to 8)."""
+
+    def turn(points: np.ndarray) -> np.ndarray:
+        x, y = points.T
+        across = height - y if orientation in (6, 7) else y
+        down = width - x if orientation in (7, 8) else x
+        return np.stack([across, down], axis=1)
+
+    for label in labels:
+        label.box = bounds(turn(np.reshape(label.box, (2, 2))))
+        if isinstance(label.outline, dict):
+            if label.outline["size"] == [height, width]:
+                turned = Image.fromarray(decode(label.outline)).transpose(TURNS[orientation])
+                label.outline = encode(np.asarray(turned))
+        elif label.outline is not None:
+            label.outline = [turn(polygon) for polygon in label.outline]

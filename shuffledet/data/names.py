@@ -1,0 +1,77 @@
+"""The list of classes, the same whichever splits are read, and what the names say about mirroring."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from shuffledet.data.labels import Entry
+from shuffledet.data.layout import Layout
+from shuffledet.structures import Finding
+
+OPPOSITES = {"left": "right", "l": "r", "lh": "rh", "cw": "ccw", "clockwise": "counterclockwise", "左": "右"}
+
+
+def class_names(
+    layout: Layout, categories: Sequence[dict[int, str]], entries: Iterable[Entry], findings: list[Finding]
+) -> list[str]:
+    """The declared names; else COCO's by id, then those in the labels, sorted; else YOLO's numbers."""
+    if layout.names is not None:
+        return _distinct(layout, findings)
+    listed = sorted({pair for file in categories for pair in file.items()})
+    names = list(dict.fromkeys(name for _, name in listed))
+    used = {label.name for entry in entries for label in entry.labels}
+    names += sorted({name for name in used if isinstance(name, str)}.difference(names))
+    if numbers := [name for name in used if isinstance(name, int)]:
+        if names:
+            message = "mixes numbered YOLO labels with named ones; list the 'names' in a data.yaml"
+            findings.append(Finding("error", str(layout.file), message))
+            return names
+        message = "names no classes, so their numbers are used; add 'names' to a data.yaml, or a classes.txt"
+        findings.append(Finding("warning", str(layout.file), message))
+        return [str(index) for index in range(max(numbers) + 1)]
+    return names
+
+
+def _distinct(layout: Layout, findings: list[Finding]) -> list[str]:
+    """Scores and weights find a class by its name, so no two may share one."""
+    first: dict[str, int] = {}
+    names = []
+    for index, name in enumerate(layout.names or ()):
+        names.append(name if first.setdefault(name, index) == index else f"{name} (id {index})")
+        if names[-1] != name:
+            message = (
+                f"classes {first[name]} and {index} are both '{name}'; the second is shown as '{names[-1]}'"
+            )
+            findings.append(Finding("warning", str(layout.file), message))
+    return names
+
+
+def category_ids(names: Sequence[str], categories: Sequence[dict[int, str]]) -> list[int]:
+    """Each class's id in the last COCO file that has it; the class index for a dataset without ids."""
+    if not categories:
+        return list(range(len(names)))
+    ids: dict[str, int] = {}
+    for file in reversed(categories):
+        taken = set(ids.values())
+        ids |= {name: key for key, name in file.items() if name not in ids and key not in taken}
+    spare = max(ids.values(), default=0) + 1
+    return [ids.get(name, spare + index) for index, name in enumerate(names)]
+
+
+def mirror_pairs(names: Sequence[str]) -> list[str]:
+    """The classes that a mirror would turn into one another, such as left_hand and right_hand."""
+    sides = OPPOSITES | {right: left for left, right in OPPOSITES.items()}
+    words = [
+        tuple(word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W_]", name))
+        for name in names
+    ]
+    # Written as one word, as in "lefthand", only the full words are safe to look for.
+    words = [
+        tuple(part for word in name for part in re.split("(left|right)", word) if part) for name in words
+    ]
+    known = set(words)
+    mirrored = [tuple(sides.get(word, word) for word in name) for name in words]
+    return [
+        name
+        for name, own, mirror in zip(names, words, mirrored, strict=True)
+        if mirror != own and mirror in known and own not in (("l",), ("r",))
+    ]

@@ -1,0 +1,51 @@
+"""YOLO text: a row for each object, `class cx cy w h` or `class x1 y1 x2 y2 x3 y3 ...`, in fractions."""
+
+import numpy as np
+
+from shuffledet.data.labels import MAX_CLASSES, MAX_LABEL_BYTES, Entry, Label, number
+from shuffledet.files import read_text
+from shuffledet.structures import Finding
+
+# Further outside 0 to 1 than this, a value is no overshoot but another unit.
+LOWEST, HIGHEST = -0.5, 1.5
+
+
+def read(entry: Entry, findings: list[Finding]) -> None:
+    entry.in_fractions = True
+    for line, row in enumerate(read_text(str(entry.file), MAX_LABEL_BYTES).splitlines(), start=1):
+        if fields := row.partition("#")[0].split():
+            try:
+                entry.labels.append(_label(line, fields))
+            except ValueError as error:
+                findings.append(entry.finding("error", line, str(error)))
+
+
+def _label(line: int, fields: list[str]) -> Label:
+    kind, *values = _numbers(fields)
+    if len(values) != 4 and (len(values) < 6 or len(values) % 2):
+        hint = " (a sixth is often a saved confidence)" if len(fields) == 6 else ""
+        raise ValueError(
+            f"the row has {len(fields)} columns{hint}; a box has 5 (class cx cy w h), "
+            "and a polygon has a class and three or more x y pairs"
+        )
+    if not (kind.is_integer() and 0 <= kind < MAX_CLASSES):
+        raise ValueError(f"the class is {fields[0]}; it should be a whole number from 0 to {MAX_CLASSES - 1}")
+    xs, ys = sorted(values[0::2]), sorted(values[1::2])
+    if min(xs[0], ys[0]) < LOWEST or max(xs[-1], ys[-1]) > HIGHEST:
+        raise ValueError(
+            f"{max(values, key=abs):g} is far outside 0 to 1; YOLO coordinates are not pixels "
+            "but fractions of the image's width and height"
+        )
+    if len(values) == 4:
+        x, y, width, height = values
+        return Label(line, int(kind), (x - width / 2, y - height / 2, x + width / 2, y + height / 2))
+    return Label(line, int(kind), (xs[0], ys[0], xs[-1], ys[-1]), [np.array(values).reshape(-1, 2)])
+
+
+def _numbers(fields: list[str]) -> list[float]:
+    try:
+        values = list(map(float, fields))
+        number(sum(values), "the sum")  # one test for NaN and infinity in the whole row
+    except ValueError:  # go through it again slowly, to name the column
+        return [number(text, f"column {column}") for column, text in enumerate(fields, start=1)]
+    return values

@@ -1,0 +1,106 @@
+"""Boxes, masks and names drawn on pictures, and pictures laid out on a sheet."""
+
+import colorsys
+import math
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+from pycocotools import mask as coco_mask
+
+from shuffledet.structures import Rle
+
+Colour = tuple[int, int, int]
+MASK_OPACITY = 110  # of 255
+PAPER, INK = (24, 26, 32), (232, 234, 240)
+LARGEST_TILE = 480
+
+
+def class_colour(index: int) -> Colour:
+    """Steps of the golden ratio round the hue circle keep any number of classes apart."""
+    hue = (0.56 + index * 0.618034) % 1
+    red, green, blue = colorsys.hsv_to_rgb(hue, (0.85, 0.65)[index // 5 % 2], (1.0, 0.85)[index // 10 % 2])
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+def draw(
+    image: Image.Image,
+    boxes: np.ndarray,
+    classes: np.ndarray,
+    names: Sequence[str],
+    scores: np.ndarray | None = None,
+    masks: Sequence[Rle | None] | None = None,
+) -> Image.Image:
+    """A copy of the picture with its objects drawn. Earlier objects lie on top; masks are fitted to it."""
+    picture = image.convert("RGB")
+    order = range(len(boxes) - 1, -1, -1)
+    for index in order:
+        if masks is not None and (rle := masks[index]) is not None:
+            _tint(picture, rle, class_colour(int(classes[index])))
+    pen = ImageDraw.Draw(picture)
+    extent = sum(picture.size) / 2
+    thickness = max(1, round(extent / 280))
+    for index in order:
+        x1, y1, x2, y2 = (round(float(value)) for value in boxes[index])
+        corners = (x1, y1, max(x1, x2 - 1), max(y1, y2 - 1))
+        pen.rectangle(corners, outline=class_colour(int(classes[index])), width=thickness)
+    for index in order:
+        text = names[int(classes[index])] + ("" if scores is None else f" {scores[index]:.2f}")
+        tag = _tag(_one_line(text), class_colour(int(classes[index])), max(10, round(extent / 42)))
+        x, y = round(float(boxes[index][0])), round(float(boxes[index][1]))
+        top = y - tag.height if y >= tag.height else max(y, 0)  # inside the box if there is no room above
+        picture.paste(tag, (max(0, min(x, picture.width - tag.width)), top))
+    return picture
+
+
+def _tint(picture: Image.Image, rle: Rle, colour: Colour) -> None:
+    x, y, width, height = (int(value) for value in coco_mask.toBbox(rle))
+    if not width:
+        return
+    pixels = coco_mask.decode(rle)[y : y + height, x : x + width]
+    stencil = Image.fromarray(pixels * np.uint8(MASK_OPACITY))
+    across, down = picture.width / rle["size"][1], picture.height / rle["size"][0]
+    size = max(1, round(width * across)), max(1, round(height * down))
+    stencil = stencil.resize(size, Image.Resampling.BILINEAR)
+    picture.paste(colour, (round(x * across), round(y * down)), stencil)
+
+
+def _tag(text: str, colour: Colour, font_size: int) -> Image.Image:
+    font, margin = _font(font_size), max(2, font_size // 4)
+    tag = Image.new("RGB", (math.ceil(font.getlength(text)) + 2 * margin, font_size + margin + 1), colour)
+    is_light = 0.299 * colour[0] + 0.587 * colour[1] + 0.114 * colour[2] > 140
+    ImageDraw.Draw(tag).text((margin, tag.height / 2), text, "black" if is_light else "white", font, "lm")
+    return tag
+
+
+@cache
+def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    return ImageFont.load_default(size)
+
+
+def _one_line(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text[:80])
+
+
+def sheet(
+    images: Sequence[Image.Image], columns: int | None = None, captions: Sequence[str] | None = None
+) -> Image.Image:
+    """The pictures in a grid, row by row. Large ones are reduced, and none is enlarged."""
+    columns = columns or max(1, math.ceil(math.sqrt(len(images))))
+    tiles = [image.convert("RGB") for image in images]
+    for tile in tiles:
+        tile.thumbnail((LARGEST_TILE, LARGEST_TILE))
+    width = max((tile.width for tile in tiles), default=1)
+    height = max((tile.height for tile in tiles), default=1)
+    gap, caption_height = 6, 20 if captions else 0
+    step_x, step_y = width + gap, height + caption_height + gap
+    page = Image.new("RGB", (gap + columns * step_x, gap + math.ceil(len(tiles) / columns) * step_y), PAPER)
+    for index, tile in enumerate(tiles):
+        x, y = gap + index % columns * step_x, gap + index // columns * step_y
+        page.paste(tile, (x + (width - tile.width) // 2, y + caption_height + (height - tile.height) // 2))
+        if captions:
+            strip = Image.new("RGB", (width, caption_height), PAPER)  # cuts a long caption at the tile's edge
+            ImageDraw.Draw(strip).text((1, 2), _one_line(captions[index]), INK, _font(13))
+            page.paste(strip, (x, y))
+    return page
