@@ -1,0 +1,37 @@
+"""Train YOLOv8 and YOLO11 fast, and find out whether an attention module really helps."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from shuffledet.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from shuffledet.data.check import check
+    from shuffledet.infer.detector import load
+    from shuffledet.infer.export import export
+    from shuffledet.infer.predict import predict
+    from shuffledet.infer.val import val
+    from shuffledet.timing.bench import bench
+    from shuffledet.timing.summary import summary
+    from shuffledet.training.train import train
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "RunError", "bench", "check", "export", "load", "predict", "summary", "train", "val"]
+
+# Each function is imported when it is first used, so that `--help` never waits for torch.
+_HOMES = {
+    "bench": "timing.bench",
+    "check": "data.check",
+    "export": "infer.export",
+    "load": "infer.detector",
+    "predict": "infer.predict",
+    "summary": "timing.summary",
+    "train": "training.train",
+    "val": "infer.val",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shuffledet' has no attribute '{name}'")
+    return getattr(import_module(f"shuffledet.{_HOMES[name]}"), name)

@@ -1,7 +1,8 @@
 """The failures that users see as one plain message."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -18,3 +19,14 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(str(word).lower(), known, n=1):
         return f"did you mean '{known[nearest[0]]}'?"
     return f"choose from {', '.join(sorted(known.values()))}"
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wraps the import of an optional library."""
+    try:
+        yield
+    except ImportError as error:
+        raise InputError(
+            f"this needs {error.name}, which is not installed; in shuffledet's folder, run: pip install '.[{extra}]'"
+        ) from error

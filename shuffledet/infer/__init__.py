@@ -1,0 +1,1 @@
+"""Using a trained network: detection, validation, prediction and export."""

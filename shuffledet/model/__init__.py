@@ -1,0 +1,1 @@
+"""The networks: model files, blocks, heads and the builder that joins them."""

@@ -1,0 +1,1 @@
+"""Training: the objective, the optimizer, the step, the loop and the run folder."""

@@ -1,0 +1,1 @@
+"""Weights on disk: our own format, the importer, and transfer between variants."""

@@ -1,0 +1,3 @@
+from shuffledet.cli import main
+
+main()

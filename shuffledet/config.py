@@ -1,0 +1,134 @@
+"""Every setting of a training run: its type, its limits and its default."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from shuffledet.errors import InputError, suggest
+from shuffledet.files import read_yaml
+
+
+def _listed(value: object) -> object:
+    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    return value
+
+
+Text = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
+Whole = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0, lt=2**32)]
+Amount = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, le=1000)]
+Fraction = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, le=1)]
+
+
+class Settings(BaseModel):
+    """None means "choose from the data and the hardware". A run's config.yaml has what was chosen."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    model: Text | None = None
+    data: Text | None = None
+    weights: Text | None = None
+    out: Text | None = None
+    attention: str | None = None
+    plugin: Annotated[list[Text], BeforeValidator(_listed)] = []
+    scale: str | None = None
+    nc: Whole | None = None
+    imgsz: Whole | None = None
+    batch: Annotated[Whole, Field(ge=1, le=4096)] | None = None
+    epochs: Annotated[Whole, Field(le=100_000)] | None = None
+    seed: Whole = 0
+    freeze: str = "none"
+    val_every: Annotated[Whole, Field(ge=1)] | None = None
+
+    device: str = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    workers: Annotated[Whole, Field(le=256)] | None = None
+    cache: bool | None = None
+
+    optimizer: Literal["muon", "adamw"] = "muon"
+    lr: Annotated[Amount, Field(gt=0)] | None = None
+    fresh_lr_factor: Amount = 5.0
+    weight_decay: Fraction = 0.02
+    warmup: Fraction = 0.03
+    decay: Fraction = 0.8
+    average: Fraction = 0.04
+
+    box_gain: Amount = 7.5
+    class_gain: Amount = 0.5
+    dfl_gain: Amount = 1.5
+    mask_gain: Amount = 7.5
+
+    start_size: Annotated[Fraction, Field(gt=0)] | None = None
+    grow: Fraction = 0.75
+    mosaic: Fraction = 1.0
+    close_mosaic: Fraction = 0.2
+    zoom: Annotated[Fraction, Field(lt=1)] = 0.4
+    shift: Fraction = 0.1
+    mirror: Fraction | None = None
+    hue: Fraction = 0.015
+    saturation: Fraction = 0.4
+    brightness: Fraction = 0.3
+
+
+def make_settings(values: Mapping[str, Any], source: str = "") -> Settings:
+    """Check `values`. Errors begin with `source`."""
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            key = problem["loc"][0]
+            if key not in Settings.model_fields:
+                problems.append(f"unknown setting '{key}'; {suggest(key, Settings.model_fields)}")
+            else:
+                cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+                problems.append(f"{key} is {problem['input']!r}, but {cause}")
+        raise InputError("\n".join(f"{source}: {text}" if source else text for text in problems)) from None
+
+
+def read_config(file: str | Path) -> dict[str, Any]:
+    """What a --cfg file sets, unchecked, with its paths made relative to it."""
+    file = Path(file)
+    values = {str(key).replace("-", "_"): value for key, value in read_yaml(file).items()}
+    if "backbone" in values:
+        return {"model": str(file)}
+    for key in values.keys() & {"model", "data", "weights", "out", "plugin"}:
+        values[key] = beside(file, key, values[key])
+    return values
+
+
+def beside(file: Path, key: str, value: Any) -> Any:
+    """`value` as a path from the folder of `file`, unless it is a built-in name or an address."""
+    if isinstance(value, list):
+        return [beside(file, key, item) for item in value]
+    if not isinstance(value, str) or "://" in value or (key, value) == ("data", "shapes"):
+        return value
+    path = file.parent / Path(value.replace("\\", "/")).expanduser()
+    return value if key == "model" and not path.exists() and path.name == value else str(path)
+
+
+def gather_settings(cfg: str | Path | None, flags: Mapping[str, Any]) -> Settings:
+    """Flags override the file, which overrides the defaults."""
+    from_file = read_config(cfg) if cfg else {}
+    given = {key: value for key, value in flags.items() if value is not None}
+    make_settings({key: value for key, value in from_file.items() if key not in given}, str(cfg))
+    return make_settings(from_file | given)
+
+
+def dump_settings(settings: Settings) -> str:
+    """YAML that repeats the run from any folder. It names no `out`, since a run is never overwritten."""
+
+    def anchored(name: str | None) -> str | None:
+        return str(Path(name).resolve()) if name and name != "shapes" and Path(name).exists() else name
+
+    values = settings.model_dump(exclude={"out"})
+    values |= {key: anchored(values[key]) for key in ("model", "data", "weights")}
+    values["plugin"] = [anchored(file) for file in settings.plugin]
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

@@ -1,0 +1,82 @@
+"""Chooses the device and the number format, and sets the process up to use them well."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from shuffledet.errors import InputError, RunError, suggest
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def pick_device(name: str | int = "auto") -> torch.device:
+    name = str(name).strip().lower()
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if "LOCAL_RANK" in os.environ and (name == "cuda" or "," in name):  # under torchrun, each rank takes its own
+        rank, listed = int(os.environ["LOCAL_RANK"]), name.split(",")
+        name = str(rank) if name == "cuda" else listed[rank % len(listed)].strip()
+    kind, _, index = (f"cuda:{name}" if name.isdecimal() else name).partition(":")
+    if kind not in ("cpu", "cuda", "mps") or (index and not (kind == "cuda" and index.isdecimal())):
+        raise InputError(f"--device {name}: choose from auto, cpu, cuda, cuda:N, N and mps")
+    if kind == "mps" and not torch.backends.mps.is_available():
+        raise InputError("--device mps: this machine has no Apple GPU that PyTorch can use")
+    if kind == "cuda":
+        if not torch.cuda.is_available():
+            raise InputError(f"--device {name}: this machine has no CUDA GPU that PyTorch can use")
+        if int(index or 0) >= torch.cuda.device_count():
+            raise InputError(f"--device {name}: the GPUs here are 0 to {torch.cuda.device_count() - 1}")
+        torch.cuda.set_device(int(index or 0))
+    _keep_freed_memory()
+    return torch.device(kind, int(index or 0)) if kind == "cuda" else torch.device(kind)
+
+
+def pick_precision(name: str, device: torch.device) -> str:
+    """`auto` is bf16 where the hardware has instructions for it."""
+    if name == "auto":
+        if device.type == "cuda":
+            return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+        native = device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+        return "bf16" if native else "fp32"
+    if name not in PRECISIONS:
+        raise InputError(f"unknown precision '{name}'; {suggest(name, ['auto', *PRECISIONS])}")
+    return name
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    if precision == "fp32":
+        return torch.autocast("cpu", enabled=False)
+    return torch.autocast(device.type, PRECISIONS[precision], cache_enabled=False)
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda})"
+    if device.type == "cpu":
+        return f"cpu ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
+    return str(device)
+
+
+@contextmanager
+def memory_advice(batch: int) -> Iterator[None]:
+    """Turn a failed allocation into advice. The batch size is part of the experiment, so we never change it."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        symptoms = ("out of memory", "allocate memory", "bad_alloc", "not enough memory")
+        if isinstance(error, RuntimeError) and not any(symptom in str(error) for symptom in symptoms):
+            raise
+        advice = f"--batch {batch // 2}" if batch > 1 else "a smaller --imgsz or model"
+        raise RunError(f"out of memory at --batch {batch}; try {advice}") from error
+
+
+def _keep_freed_memory() -> None:
+    # glibc hands big blocks back to the system, and then every step pays to fault the same pages in again.
+    if os.name == "posix" and platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        for option in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(option, 2**30)

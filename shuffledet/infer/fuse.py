@@ -1,0 +1,54 @@
+"""Rewrites a network for inference: each Conv's norm is folded into its weights."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from shuffledet.model.blocks import Conv
+from shuffledet.model.network import Network
+
+
+class FusedConv(nn.Module):
+    def __init__(self, block: Conv) -> None:
+        super().__init__()
+        conv, norm = block.conv, block.norm
+        gain = norm.weight * torch.rsqrt(norm.get_buffer("running_var") + norm.eps)
+        self.weight = nn.Parameter(conv.weight * gain[:, None, None, None])
+        self.bias = nn.Parameter(norm.bias - norm.get_buffer("running_mean") * gain)
+        self.stride, self.padding, self.dilation, self.groups = conv.stride, conv.padding, conv.dilation, conv.groups
+        self.activate = block.activate
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.conv2d(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+        return F.silu(x, inplace=True) if self.activate else x
+
+
+class PackedConv(FusedConv):
+    """On x86, oneDNN can keep the weights in the order that it reads them, and apply SiLU before it writes."""
+
+    packed: Tensor | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        geometry = (self.padding, self.stride, self.dilation, self.groups)
+        x = x.to(self.weight.dtype).contiguous(memory_format=torch.channels_last)
+        if self.packed is None:
+            self.packed = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *geometry, x.shape)
+        finish = "swish" if self.activate else "none"
+        return torch.ops.mkldnn._convolution_pointwise(x, self.packed, self.bias, *geometry, finish, [], "")
+
+
+def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    supported = dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return supported and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+@torch.no_grad()
+def fuse(network: Network, kind: type[FusedConv] = FusedConv, dtype: torch.dtype = torch.float32) -> Network:
+    """A copy of `network`, ready for inference."""
+    # Given as already copied, each Conv is replaced wherever it stands.
+    fused = {id(module): kind(module).to(dtype) for module in network.modules() if isinstance(module, Conv)}
+    return copy.deepcopy(network, fused).eval().requires_grad_(False)

@@ -1,0 +1,35 @@
+"""Non-maximum suppression: of the boxes that overlap and have one class, only the most confident stays."""
+
+import importlib.util
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+MAX_CANDIDATES = 30_000
+
+
+@cache
+def _torchvision_nms() -> Callable[[Tensor, Tensor, float], Tensor]:
+    # Importing torchvision takes as long as importing torch, so only its compiled operators are loaded.
+    spec = importlib.util.find_spec("torchvision")
+    folder = Path(str(spec and spec.origin)).parent
+    torch.ops.load_library(str(next(file for file in folder.glob("_C*") if file.suffix in (".so", ".pyd"))))
+    return torch.ops.torchvision.nms
+
+
+def suppress(boxes: Tensor, scores: Tensor, classes: Tensor, iou: float, limit: int) -> Tensor:
+    """The indices of at most `limit` boxes that stay, the most confident first."""
+    if not len(boxes):
+        return classes.new_zeros(0)
+    order = scores.argsort(descending=True, stable=True)[: max(MAX_CANDIDATES, 30 * limit)]
+    # Each class is moved to a place of its own; in fp64, which still has the digits for that.
+    apart = boxes[order].cpu().double() + classes[order, None].cpu() * (boxes.max() - boxes.min() + 1).item()
+    ranks = -torch.arange(len(order), dtype=torch.float64)
+    # A box's fate depends only on better ones, so the long tail is left alone once enough have stayed.
+    count = 3 * limit
+    while len(kept := _torchvision_nms()(apart[:count], ranks[:count], iou)) < limit and count < len(order):
+        count *= 2
+    return order[kept[:limit].to(order.device)]

@@ -1,0 +1,53 @@
+"""`val`: COCO's metrics for weights, or for any tool's results file."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from shuffledet.data.dataset import load_dataset
+from shuffledet.errors import InputError
+from shuffledet.metrics.results import score_file, write_results
+from shuffledet.metrics.scores import Evaluation, score
+from shuffledet.notes import report_findings
+
+
+def val(
+    weights: str | Path | None = None,
+    data: str | Path | None = None,
+    *,
+    predictions: str | Path | None = None,
+    split: str = "val",
+    imgsz: int | None = None,
+    batch: int = 8,
+    max_det: int | None = None,
+    save_json: str | Path | None = None,
+    device: str = "auto",
+    precision: str = "fp32",
+    plugin: Sequence[str | Path] = (),
+    on_image: Callable[[int, int], None] | None = None,
+) -> Evaluation:
+    """Score `weights`, or the COCO results file `predictions`, on a split of `data`."""
+    if data is None or (weights is None) == (predictions is None):
+        raise InputError("val needs --data, and either WEIGHTS or --predictions FILE")
+    if batch < 1:
+        raise InputError(f"--batch must be 1 or more, not {batch}")
+    if weights is None:
+        if imgsz or save_json:
+            raise InputError("--imgsz and --save-json need WEIGHTS; a results file is scored as it is")
+        return score_file(Path(str(predictions)), data, split, max_det)
+
+    # Imported here, so that scoring a file does not wait for torch.
+    from shuffledet.infer.detector import load
+    from shuffledet.infer.validate import Validator, match_classes, rename_classes, scoring_filter
+
+    detector = load(weights, device=device, precision=precision, plugin=plugin)
+    dataset = load_dataset(data, [split])
+    report_findings(dataset.findings)
+    samples, matched = dataset.splits[split], match_classes(detector.names, dataset.names)
+    keep = replace(scoring_filter(samples, max_det), classes=list(matched))
+    detections = Validator(samples, detector.pick_imgsz(imgsz), batch).detect(detector, keep, on_image)
+    detections = [rename_classes(found, matched) for found in detections]
+    if save_json:
+        Path(save_json).parent.mkdir(parents=True, exist_ok=True)
+        write_results(Path(save_json), samples, detections, dataset.category_ids)
+    return score(samples, detections, dataset.names, max_det=max_det)

@@ -1,0 +1,80 @@
+"""Runs a detector over a labelled split, and scores it."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from shuffledet.data.cache import fits
+from shuffledet.data.letterbox import Picture, fitted_shape, load_picture
+from shuffledet.errors import InputError
+from shuffledet.notes import log
+from shuffledet.hardware import memory_advice
+from shuffledet.infer.detector import Detector, Filter
+from shuffledet.metrics.scores import COCO_CAP, detection_cap
+from shuffledet.structures import Detections, Sample
+
+
+
+def scoring_filter(samples: Sequence[Sample], max_det: int | None = None) -> Filter:
+    """mAP rewards every faint guess, so nearly all are kept."""
+    cap = detection_cap(samples) if max_det is None else max_det
+    if max_det is None and cap > COCO_CAP:
+        log.info(f"an image holds {cap:,} objects, so that many detections are scored, not COCO's {COCO_CAP}")
+    return Filter(conf=0.001, max_det=max(cap, Filter.max_det), multi_label=True)
+
+
+class Validator:
+    def __init__(self, samples: Sequence[Sample], imgsz: int, batch: int, reuse: bool = False) -> None:
+        """With `reuse`, decoded pictures are kept for the next time, if they fit."""
+        self.samples, self.imgsz, self.batch = samples, imgsz, batch
+        self.reuse = reuse and fits(len(samples) * 3 * imgsz**2, torch.device("cpu"))
+        self._pictures: dict[int, Future[Picture]] = {}
+
+    def detect(
+        self, detector: Detector, keep: Filter, on_image: Callable[[int, int], None] | None = None
+    ) -> list[Detections]:
+        # An image is padded for its own shape alone, so its detections do not depend on the batch size.
+        by_canvas = defaultdict(list)
+        for index, sample in enumerate(self.samples):
+            by_canvas[detector.engine.canvas(*fitted_shape(sample.width, sample.height, self.imgsz))].append(index)
+        batches = [same[i : i + self.batch] for same in by_canvas.values() for i in range(0, len(same), self.batch)]
+
+        found: dict[int, Detections] = {}
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool, memory_advice(self.batch):
+            for batch, following in zip(batches, [*batches[1:], []], strict=False):
+                for index in batch + following:
+                    if index not in self._pictures:
+                        self._pictures[index] = pool.submit(load_picture, self.samples[index].file, self.imgsz)
+                take = self._pictures.__getitem__ if self.reuse else self._pictures.pop
+                pictures = [take(index).result() for index in batch]
+                found.update(zip(batch, detector.detect(pictures, keep), strict=True))
+                if on_image:
+                    on_image(len(found), len(self.samples))
+        return [found[index] for index in range(len(self.samples))]
+
+
+def match_classes(model_names: Sequence[str], names: Sequence[str]) -> dict[int, int]:
+    """The model's class → the dataset's class of the same name."""
+    if list(model_names) == list(names):
+        return {index: index for index in range(len(names))}
+    matched = {index: names.index(name) for index, name in enumerate(model_names) if name in names}
+    if not matched:
+        raise InputError(
+            f"the weights' classes ({_some(model_names)}) share no name with the dataset's ({_some(names)})"
+        )
+    if unknown := [name for name in names if name not in model_names]:
+        log.warning(f"the weights do not know these classes, so nothing is found for them: {_some(unknown)}")
+    return matched
+
+
+def rename_classes(found: Detections, matched: dict[int, int]) -> Detections:
+    return replace(found, classes=np.array([matched[index] for index in found.classes.tolist()], dtype=int))
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join([*names[:8], "..."] if len(names) > 8 else names)

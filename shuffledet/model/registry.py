@@ -1,0 +1,122 @@
+"""The names that a model file may use. Each block declares here how its row is read."""
+
+import importlib.util
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from torch import nn
+
+from shuffledet.errors import InputError, suggest
+
+Module = TypeVar("Module", bound=type[nn.Module])
+
+# What a constructor receives in front of the row's own arguments:
+#   scaled     the input width; its first argument, the output width, is scaled
+#   plain      nothing
+#   join       nothing; it reads several rows
+#   head       the width and stride of each row that it reads
+#   attention  the input width, which replaces the row's first argument
+Kind = Literal["scaled", "plain", "join", "head", "attention"]
+
+_WIDTH_NAME = re.compile(r"(in_?)?(c\d?|ch|(n_?|num_)?(channels?|features|planes|dim)|inp)(_?in)?")
+
+
+@dataclass(frozen=True)
+class Block:
+    module: type[nn.Module]
+    kind: Kind
+    flag: str = ""  # an attention module's name in --attention
+
+    @property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        return dict(inspect.signature(self.module).parameters)
+
+    @property
+    def takes_width(self) -> bool:
+        """False for a module such as `SimAM(epsilon=1e-4)`, which fits any width."""
+        first = next(iter(self.parameters.values()), None)
+        if first is None or first.kind in (first.VAR_POSITIONAL, first.KEYWORD_ONLY, first.VAR_KEYWORD):
+            return False
+        return first.default is first.empty or _WIDTH_NAME.fullmatch(first.name) is not None
+
+    def create(self, given: Sequence[Any], args: Sequence[Any], offers: dict[str, Any]) -> nn.Module:
+        """Call the constructor on `given`, the row's `args` and those `offers` that it names as keywords."""
+        parameters = self.parameters.values()
+        wanted = {p.name: offers[p.name] for p in parameters if p.kind is p.KEYWORD_ONLY and p.name in offers}
+        slots = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD][len(given) :]
+        if len(args) > len(slots) and not any(p.kind is p.VAR_POSITIONAL for p in parameters):
+            names = ", ".join(slot.name for slot in slots) or "none"
+            raise ValueError(f"argument {args[len(slots)]!r} is not implemented; the arguments are {names}")
+        for slot, value in zip(slots, args, strict=False):
+            _check_type(slot, value)
+        return self.module(*given, *args, **wanted)
+
+
+def _check_type(slot: inspect.Parameter, value: object) -> None:
+    # Exact types, because Python would take the `true` of a newer model family for the number 1.
+    accepted = {int: (int,), float: (int, float), bool: (bool,), str: (str,)}.get(slot.annotation)
+    if accepted and type(value) not in accepted:
+        raise ValueError(f"argument '{slot.name}' must be of type {slot.annotation.__name__}, not {value!r}")
+
+
+BLOCKS: dict[str, Block] = {}
+
+
+def register(kind: Kind, name: str = "", flag: str = "") -> Callable[[Module], Module]:
+    def add(module: Module) -> Module:
+        BLOCKS[name or module.__name__] = Block(module, kind, flag)
+        return module
+
+    return add
+
+
+def find_block(name: str) -> Block:
+    if name not in BLOCKS:
+        raise ValueError(f"unknown block; {suggest(name, BLOCKS)} (a module of your own needs --plugin FILE.py)")
+    return BLOCKS[name]
+
+
+def find_attention(flag: str) -> str:
+    """The block that `--attention flag` means."""
+    names = {
+        word.lower(): name
+        for name, block in BLOCKS.items()
+        if block.kind == "attention"
+        for word in (block.flag or name, name)
+    }
+    if flag.lower() not in names:
+        flags = [BLOCKS[name].flag or name for name in names.values()]
+        raise InputError(
+            f"unknown attention '{flag}'; {suggest(flag, flags)} (a module of your own needs --plugin FILE.py)"
+        )
+    return names[flag.lower()]
+
+
+def load_plugins(files: str | Path | Iterable[str | Path]) -> None:
+    """Run each of the user's Python files, and register the modules that it defines under their names."""
+    for file in map(Path, [files] if isinstance(files, str | Path) else files):
+        spec = importlib.util.spec_from_file_location(f"shuffledet_plugin_{file.stem}", file)
+        if not file.is_file() or spec is None or spec.loader is None:
+            raise InputError(f"{file}: no such Python file")
+        plugin = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(plugin)
+        except Exception as error:
+            raise InputError(f"{file}: the plug-in failed: {type(error).__name__}: {error}") from error
+        modules = [
+            value
+            for value in vars(plugin).values()
+            if isinstance(value, type) and issubclass(value, nn.Module) and value.__module__ == spec.name
+        ]
+        if not modules:
+            raise InputError(f"{file}: the plug-in defines no nn.Module")
+        for module in modules:
+            taken = BLOCKS.get(module.__name__)
+            # A pasted module often brings its own Conv as a helper, which must not replace ours.
+            if taken is None or taken.kind == "attention":
+                register("attention", flag=taken.flag if taken else "")(module)

@@ -1,0 +1,164 @@
+"""`bench`: latency, throughput and memory, for several models side by side."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from shuffledet.config import gather_settings
+from shuffledet.errors import InputError, suggest
+from shuffledet.hardware import describe, memory_advice, pick_device, pick_precision
+from shuffledet.infer.detector import Detector, load
+from shuffledet.infer.engine import TorchEngine
+from shuffledet.model.registry import load_plugins
+from shuffledet.timing.clock import Clock, peak_memory
+from shuffledet.timing.workloads import Workload, inference, layer_clocks, training
+from shuffledet.weights.loading import open_model
+
+MODES = ("infer", "train", "data")
+SECONDS_PER_MODEL = 2.0
+MIN_RUNS, MAX_RUNS = 10, 1000
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Times are in milliseconds, for a whole batch. The stages' are medians."""
+
+    model: str
+    imgsz: int
+    batch: int
+    precision: str
+    runs: int
+    median_ms: float
+    p95_ms: float
+    preprocess_ms: float
+    network_ms: float
+    postprocess_ms: float
+    images_per_second: float
+    extra_ms: float  # over the first model: the median of the differences, round by round
+    peak_memory_mb: float
+    layers: list[dict[str, Any]] | None
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    device: str
+    hardware: str
+    torch: str
+    mode: str
+    results: list[Timing]
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def bench(
+    *models: str | Path | Sequence[str | Path],
+    mode: str = "infer",
+    attention: str | Sequence[str] | None = None,
+    scale: str | None = None,
+    nc: int | None = None,
+    imgsz: int | None = None,
+    batch: int | None = None,
+    precision: str | None = None,
+    device: str = "auto",
+    layers: bool = False,
+    runs: int | None = None,
+    warmup: int = 3,
+    data: str | Path | None = None,
+    plugin: Sequence[str | Path] = (),
+) -> Benchmark:
+    """Time each model with each `attention`. With no model, it is yolo11n without and with ShuffleAttention."""
+    if mode not in MODES:
+        raise InputError(f"unknown mode '{mode}'; {suggest(mode, MODES)}")
+    if min(1 if batch is None else batch, 1 if runs is None else runs) < 1 or warmup < 0:
+        raise InputError("--batch and --runs must be 1 or more, and --warmup 0 or more")
+    if data and mode == "infer":
+        raise InputError("--data is for --mode train and --mode data")
+    chosen = pick_device(device)
+    load_plugins(plugin)
+    names = [str(name) for entry in models for name in ([entry] if isinstance(entry, str | Path) else entry)]
+    variants: list[str | None] = [attention] if isinstance(attention, str) else list(attention or ())
+    if not names:
+        names, variants = ["yolo11n"], list(dict.fromkeys(["none", *(variants or ["shuffle"])]))
+
+    def workload(name: str, variant: str | None) -> Workload:
+        title = name if variant in (None, "none") else f"{name}+{variant}"
+        if mode != "infer":
+            flags = {"model": name, "attention": variant, "scale": scale, "nc": nc, "imgsz": imgsz, "batch": batch}
+            flags |= {"data": str(data or "shapes"), "device": device, "precision": precision}
+            return training(gather_settings(None, flags), data_only=mode == "data")._replace(name=title)
+        number_format = pick_precision(precision or "fp32", chosen)
+        if name.lower().endswith(".onnx") and not (variant or scale or nc):
+            detector = load(name, device=device, precision=number_format)
+        else:
+            detector = Detector(TorchEngine(open_model(name, scale, nc, variant), chosen, number_format))
+        return inference(title, detector, imgsz, batch or 1, number_format)
+
+    with memory_advice(batch or 1):
+        workloads = [workload(name, variant) for name in names for variant in variants or [None]]
+        results = measure(workloads, chosen, runs, warmup, layers)
+    return Benchmark(str(chosen), describe(chosen), torch.__version__, mode, results)
+
+
+def measure(
+    workloads: Sequence[Workload], device: torch.device, runs: int | None = None, warmup: int = 3, layers: bool = False
+) -> list[Timing]:
+    memory = []
+    for workload in workloads:
+        with peak_memory(device) as peak:
+            _repeat(workload, Clock(device), max(warmup, 1))
+        memory.append(peak[0])
+
+    # Models take turns, so that a machine that warms up or slows down does so for all of them.
+    clocks = [Clock(device) for _ in workloads]
+    turns, deadline = list(zip(workloads, clocks, strict=True)), time.monotonic() + SECONDS_PER_MODEL * len(workloads)
+    for done in range(runs or MAX_RUNS):
+        if not runs and done >= MIN_RUNS and time.monotonic() > deadline:
+            break
+        for workload, clock in turns[::-1] if done % 2 else turns:
+            _repeat(workload, clock, 1)
+
+    results = []
+    for (workload, clock), peak_mb in zip(turns, memory, strict=True):
+        calls = np.array(clock.times["call"])
+        stages = [_median(clock, stage) for stage in ("preprocess", "network", "postprocess")]
+        results.append(
+            Timing(
+                *(workload.name, workload.imgsz, workload.batch, workload.precision, len(calls)),
+                *np.percentile(calls, [50, 95]).tolist(),
+                *stages,
+                images_per_second=1000 * workload.batch / _median(clock, "call"),
+                extra_ms=float(np.median(calls - clocks[0].times["call"])),
+                peak_memory_mb=peak_mb,
+                layers=_layer_times(workload, device, min(len(calls), 30)) if layers else None,
+            )
+        )
+    return results
+
+
+def _layer_times(workload: Workload, device: torch.device, runs: int) -> list[dict[str, Any]]:
+    """Measured apart from the totals, since the clocks themselves take time."""
+    if workload.network is None:
+        raise InputError(f"{workload.name}: --layers needs weights or a model file, not ONNX")
+    clock, spec = Clock(device), workload.network.spec
+    with layer_clocks(workload.network, clock) as blocks:
+        _repeat(workload, clock, runs)
+    rows = [{"row": name, "block": block, "ms": _median(clock, name)} for name, block in blocks.items()]
+    rest = _median(clock, "network") - sum(_median(clock, name) for name in blocks)
+    block = spec.rows[-1].block + (", loss, backward and update" if workload.network.training else "")
+    return [*rows, {"row": str(len(spec.rows) - 1), "block": block, "ms": max(rest, 0)}]
+
+
+def _repeat(workload: Workload, clock: Clock, times: int) -> None:
+    for _ in range(times):
+        with clock.call():
+            workload.run(clock)
+
+
+def _median(clock: Clock, name: str) -> float:
+    return float(np.median(clock.times[name] or [0]))

@@ -1,0 +1,70 @@
+"""The run folder. Every file in it is written whole or not at all."""
+
+import csv
+import itertools
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from shuffledet.errors import InputError
+from shuffledet.files import atomic_write
+
+COLUMNS = (
+    *("epoch", "seconds", "lr", "box_loss", "class_loss", "dfl_loss", "mask_loss"),
+    *("box_map", "box_map50", "mask_map", "mask_map50"),
+)
+
+
+def new_folder(name: str) -> Path:
+    """The first free one of runs/NAME, runs/NAME-2 and so on."""
+    for number in itertools.count(1):
+        path = Path("runs") / (name if number == 1 else f"{name}-{number}")
+        if not path.exists():
+            break
+    return path
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Make the folder, and keep other runs out of it. The system drops the lock if we are killed."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path / ".lock").acquire(blocking=False)
+    except Timeout as error:
+        raise InputError(f"{path}: another run is using this folder") from error
+    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        raise InputError(f"{path}: cannot be used as a folder: {error.strerror}") from error
+    with lock:
+        yield
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.config = self.path / "config.yaml"
+        self.best = self.path / "best.safetensors"
+        self.last = self.path / "last.safetensors"
+        self.metrics = self.path / "metrics.csv"
+        self.matches = self.path / "matches.npz"
+        self.result = self.path / "result.json"  # written last, so it marks a finished run
+
+    def holds_a_run(self) -> bool:
+        return any(file.exists() for file in (self.config, self.best, self.last, self.metrics))
+
+    def write_metrics(self, history: Sequence[Mapping[str, Any]]) -> None:
+        with atomic_write(self.metrics) as temporary, temporary.open("w", newline="") as file:
+            writer = csv.DictWriter(file, COLUMNS)
+            writer.writeheader()
+            writer.writerows(history)
+
+    def write_result(self, result: Mapping[str, Any]) -> None:
+        write_text(self.result, json.dumps(result, indent=1))

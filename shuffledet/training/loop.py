@@ -1,0 +1,185 @@
+"""The training loop."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from shuffledet.data.cache import ImageCache
+from shuffledet.data.plan import Plan, Planner, canvas_shape
+from shuffledet.errors import InputError, RunError
+from shuffledet.infer.detector import Detector
+from shuffledet.infer.engine import TorchEngine
+from shuffledet.infer.validate import Validator, scoring_filter
+from shuffledet.metrics.scores import Evaluation, score
+from shuffledet.structures import Detections
+from shuffledet.training.folder import RunFolder
+from shuffledet.training.loss import LOSSES
+from shuffledet.training.prepare import Job, freeze
+from shuffledet.training.ranks import ALONE, Ranks
+from shuffledet.training.schedule import Schedule
+from shuffledet.training.step import Step
+from shuffledet.weights.checkpoint import Model, save_checkpoint
+
+MAX_FAILURES = 10  # non-finite steps in a row
+SAVE_INTERVAL = 600  # seconds; an epoch that takes longer is also saved on the way
+
+
+@dataclass
+class Record:
+    """How far a run has come. It is saved inside the checkpoint, so the two never disagree."""
+
+    data: str  # the dataset's fingerprint
+    fresh: list[str]
+    step: int = 0
+    seconds: float = 0.0
+    history: list[dict[str, Any]] = field(default_factory=list)  # the rows of metrics.csv
+    best_epoch: int | None = None
+    best_fitness: float = -1.0
+
+
+class Progress(NamedTuple):
+    epoch: int
+    epochs: int
+    done: float  # the share of the run's work
+    seconds_left: float | None
+    losses: dict[str, float]  # this epoch's means so far
+    row: dict[str, Any] | None = None  # of metrics.csv, when an epoch has just ended
+
+
+class Outcome(NamedTuple):
+    evaluation: Evaluation
+    detections: list[Detections]
+
+
+class Loop:
+    def __init__(self, job: Job, record: Record, ranks: Ranks = ALONE) -> None:
+        settings, network = job.settings, job.model.network.to(job.device)
+        self.job, self.record, self.ranks = job, record, ranks
+        self.batch, self.epochs, imgsz = settings.batch or 1, settings.epochs or 0, job.model.imgsz
+        if self.batch < ranks.count:
+            raise InputError(f"--batch {self.batch} is the total, so it cannot be shared among {ranks.count} ranks")
+        freeze(network, settings.freeze)
+        self.step = Step(network, settings, record.fresh, ranks)
+        self.average = Model(self.step.average, job.model.names, imgsz)
+
+        train, val = job.dataset.splits["train"], job.dataset.splits["val"]
+        cache = ImageCache(train, imgsz, job.device, settings.workers or 0, settings.cache)
+        self.planner = Planner(cache, self.batch, settings.seed, network.has_masks, ranks.share)
+        steps = self.epochs * self.planner.steps_per_epoch
+        self.schedule = Schedule(settings, steps, canvas_shape(train, imgsz, network.stride), network.stride)
+        self.validator = Validator(val[ranks.share], imgsz, self.batch, reuse=settings.cache is not False)
+        self.keep = scoring_filter(val)
+        self.outcomes: dict[int | None, Outcome] = {}  # of the best epoch and the latest
+        self._rates = torch.zeros(2, device=job.device)
+
+    def run(self, folder: RunFolder, started: float, on_progress: Callable[[Progress], None]) -> None:
+        """Train to the end. `started` is the clock's reading when this process took up the run."""
+        record, schedule, per_epoch = self.record, self.schedule, self.planner.steps_per_epoch
+        self._origin = started - record.seconds
+        began, saved, work_before = time.monotonic(), time.monotonic(), schedule.work(record.step)
+        with deferred_interrupts(self.ranks) as interrupted:
+            while record.step < schedule.steps:
+                self.take_step(record.step, *self.plan_step(record.step))
+                record.step += 1
+                ends_epoch = record.step % per_epoch == 0
+                # Reading the losses makes a GPU's host wait, so there it is done rarely.
+                if ends_epoch or self.job.device.type == "cpu" or record.step % 25 == 0:
+                    losses, epoch = self._read_losses(folder), -(-record.step // per_epoch)
+                    row = self.end_epoch(epoch, losses, folder) if ends_epoch else None
+                    done = schedule.work(record.step)
+                    left = (time.monotonic() - began) * (1 - done) / (done - work_before)
+                    on_progress(Progress(epoch, self.epochs, done, left, losses, row))
+                if ends_epoch or interrupted.is_set() or time.monotonic() > saved + SAVE_INTERVAL:
+                    self.save(folder)
+                    saved = time.monotonic()
+                if interrupted.is_set():
+                    raise KeyboardInterrupt(f"continue with: shuffledet train --resume {folder.path}")
+        if not record.history:  # --epochs 0
+            self.end_epoch(0, {}, folder)
+            self.save(folder)
+
+    def plan_step(self, number: int) -> tuple[Plan, tuple[int, int]]:
+        """The host's part of a step, and the shape of its canvas."""
+        look = self.schedule.look(number)
+        plan = self.planner.plan(number, look)
+        following, _ = self.planner.images(number + 1, self.schedule.look(number + 1))
+        self.planner.cache.prefetch(following.ravel().tolist())
+        return plan, look.shape
+
+    def take_step(self, number: int, plan: Plan, shape: tuple[int, int]) -> None:
+        seed_generators(self.job.device, self.job.settings.seed, number)
+        self._rates[0].fill_(self.schedule.lr(number))
+        self._rates[1].fill_(self.schedule.uptake(number))
+        self.step(plan, shape, *self._rates)
+
+    def end_epoch(self, epoch: int, losses: dict[str, float], folder: RunFolder) -> dict[str, Any]:
+        record = self.record
+        row: dict[str, Any] = {"epoch": epoch, "lr": self.schedule.lr(record.step - 1) if epoch else None, **losses}
+        if epoch == self.epochs or epoch % (self.job.settings.val_every or 1) == 0:
+            outcome = self.validate(self.average)
+            fitness = 0.0
+            for kind, scores in (("box", outcome.evaluation.box), ("mask", outcome.evaluation.mask)):
+                if scores:
+                    row |= {f"{kind}_map": scores.map, f"{kind}_map50": scores.map50}
+                    fitness += scores.map or 0
+            if fitness >= record.best_fitness:
+                record.best_epoch, record.best_fitness = epoch, fitness
+                if self.ranks.leads:
+                    save_checkpoint(folder.best, self.average)
+            self.outcomes = {e: o for e, o in self.outcomes.items() if e == record.best_epoch} | {epoch: outcome}
+        record.history.append(row | {"seconds": round(time.monotonic() - self._origin, 3)})
+        self.step.totals.zero_()
+        return record.history[-1]
+
+    def validate(self, model: Model) -> Outcome:
+        detector = Detector(TorchEngine(model, self.job.device))
+        detections = self.ranks.merge(self.validator.detect(detector, self.keep))
+        return Outcome(score(self.job.dataset.splits["val"], detections, model.names), detections)
+
+    def save(self, folder: RunFolder) -> None:
+        finished = self.record.step == self.schedule.steps
+        # In the middle of a run of failures, the checkpoint on disk is the last good one.
+        if self.ranks.leads and (finished or self.step.failures < 2):
+            self.record.seconds = time.monotonic() - self._origin
+            save_checkpoint(folder.last, self.average, asdict(self.record), None if finished else self.step.state())
+            folder.write_metrics(self.record.history)
+
+    def _read_losses(self, folder: RunFolder) -> dict[str, float]:
+        if (failures := int(self.step.failures)) >= min(MAX_FAILURES, max(self.schedule.steps // 2, 2)):
+            kept = f"; the last good checkpoint is {folder.last}" if folder.last.exists() else ""
+            raise RunError(f"{failures} steps in a row were not finite; try a lower --lr, or check your module{kept}")
+        *totals, steps = self.step.totals.tolist()
+        names = LOSSES if self.step.network.has_masks else LOSSES[:-1]
+        return {name: total / steps for name, total in zip(names, totals, strict=False) if steps}
+
+
+def seed_generators(device: torch.device, seed: int, step: int) -> None:
+    """So that dropout in a user's module is a function of the step, too."""
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    generator.manual_seed(hash((seed, step)) % 2**32)
+
+
+@contextmanager
+def deferred_interrupts(ranks: Ranks) -> Iterator[threading.Event]:
+    """Ctrl-C and SIGTERM set a flag, so that the step can finish and be saved. A second one acts at once."""
+    interrupted = threading.Event()
+
+    def handle(*_: object) -> None:
+        if interrupted.is_set():
+            raise KeyboardInterrupt
+        interrupted.set()
+
+    # Ranks would hear a signal at different steps, so they just stop, and resume from the last epoch.
+    listens = ranks.count == 1 and threading.current_thread() is threading.main_thread()
+    previous = {kind: signal.signal(kind, handle) for kind in (signal.SIGINT, signal.SIGTERM) if listens}
+    try:
+        yield interrupted
+    finally:
+        for kind, handler in previous.items():
+            signal.signal(kind, handler)

@@ -1,0 +1,134 @@
+"""Before the first step: the data is read, the model is built, and every open setting is chosen."""
+
+import hashlib
+import os
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from shuffledet.config import Settings
+from shuffledet.data.check import size_findings
+from shuffledet.data.dataset import load_dataset, mirror_pairs
+from shuffledet.data.letterbox import usable_imgsz
+from shuffledet.errors import InputError
+from shuffledet.hardware import pick_device, pick_precision
+from shuffledet.model.heads import BINS
+from shuffledet.model.network import Network
+from shuffledet.model.registry import load_plugins
+from shuffledet.model.spec import ModelSpec, read_spec
+from shuffledet.notes import log, report_findings
+from shuffledet.structures import Dataset
+from shuffledet.weights.checkpoint import Model
+from shuffledet.weights.loading import check_scale, is_weights, load_weights, vary
+from shuffledet.weights.transfer import Transfer
+
+SCRATCH_LR = {"muon": 0.015, "adamw": 0.004}
+FINE_TUNING_LR = 0.2  # of the rate from scratch
+DEFAULT_STEPS = 3000  # from scratch; fine-tuning takes a third
+
+
+@dataclass
+class Job:
+    settings: Settings  # with nothing left open
+    dataset: Dataset
+    model: Model
+    device: torch.device
+    fresh: list[str]  # the parameters that start untrained among pretrained ones
+
+
+def prepare(settings: Settings) -> Job:
+    if settings.data is None:
+        raise InputError("--data is missing: give a dataset's YAML, folder or COCO JSON, or `shapes` to try things out")
+    device = pick_device(settings.device)
+    load_plugins(settings.plugin)
+    source, spec = _starting_point(settings)
+    dataset = read_data(settings.data, spec)
+    if settings.nc not in (None, len(dataset.names)):
+        raise InputError(f"--nc {settings.nc} was given, but the dataset has {len(dataset.names)} classes")
+
+    spec = vary(spec, len(dataset.names), settings.attention)
+    if source:
+        # The class branch's width follows the class count, but classes can only be kept with their branch.
+        kept = set(source.names) & set(dataset.names)
+        spec = replace(spec, class_width=source.network.head.class_width if kept else None)
+    network = Network(spec, settings.seed)
+    imgsz = settings.imgsz if settings.imgsz is not None else source.imgsz if source else 640
+    model = Model(network, dataset.names, usable_imgsz(imgsz, network.stride))
+    samples, strides = dataset.splits["train"], network.head.strides
+    report_findings(size_findings(samples, model.imgsz, 2 * (BINS - 1) * max(strides)))
+
+    objects = np.bincount(np.concatenate([s.classes[~s.ignored] for s in samples]), minlength=spec.classes)
+    cells = len(samples) * sum((model.imgsz // stride) ** 2 for stride in strides)
+    network.head.expect(torch.from_numpy(2 * (objects + 1) / cells).clamp(max=0.1))
+    fresh: list[str] = []
+    if source:
+        transfer = Transfer(source, model)
+        log.info(f"{settings.weights or settings.model}: {transfer}")
+        fresh = sorted(transfer.fresh)
+    return Job(_settle(settings, dataset, model, device, source is not None), dataset, model, device, fresh)
+
+
+def _starting_point(settings: Settings) -> tuple[Model | None, ModelSpec]:
+    """The weights to start from, if any, and the network to train."""
+    source = load_weights(settings.weights) if settings.weights else None
+    if settings.model and is_weights(settings.model):
+        named = load_weights(settings.model)
+        check_scale(named, settings.scale)
+        return source or named, named.network.spec
+    if source and not settings.model:
+        check_scale(source, settings.scale)
+        return source, source.network.spec
+    return source, read_spec(settings.model or "yolo11n", settings.scale)
+
+
+def read_data(data: str, spec: ModelSpec) -> Dataset:
+    dataset = load_dataset(data, ["train", "val"], masks=spec.rows[-1].block == "Segment")
+    report_findings(dataset.findings)
+    return dataset
+
+
+def _settle(settings: Settings, dataset: Dataset, model: Model, device: torch.device, pretrained: bool) -> Settings:
+    images, val_images = len(dataset.splits["train"]), len(dataset.splits["val"])
+    batch = settings.batch or (8 if images < 2000 else 16)  # a small set needs steps more than big batches
+    steps = DEFAULT_STEPS // 3 if pretrained else DEFAULT_STEPS
+    epochs = int(np.clip(round(steps * batch / images), 20 if pretrained else 50, 300))
+    sided = mirror_pairs(dataset.names)
+    if sided and settings.mirror is None:
+        log.info(f"mirroring is off, since it would falsify {', '.join(sided)}; --set mirror=0.5 turns it on")
+    defaults = {
+        "batch": batch,
+        "epochs": epochs,
+        "lr": round(SCRATCH_LR[settings.optimizer] * (FINE_TUNING_LR if pretrained else 1), 9),
+        "start_size": 1.0 if pretrained else 0.5,
+        "mirror": 0.0 if sided else 0.5,
+        "val_every": max(round(10 * val_images / images), 1),  # about a twentieth of the time
+        "workers": min(os.cpu_count() or 1, 16),
+    }
+    chosen = {key: value for key, value in defaults.items() if getattr(settings, key) is None}
+    facts = {
+        "model": settings.model or (None if pretrained else "yolo11n"),
+        "attention": model.network.spec.attention,
+        "imgsz": model.imgsz,
+        "precision": pick_precision(settings.precision, device),
+    }
+    return settings.model_copy(update=chosen | facts)
+
+
+def freeze(network: Network, rows: str) -> None:
+    """Hold the first rows still: their weights, and their norm statistics too."""
+    count = {"none": 0, "backbone": network.spec.backbone_rows}.get(rows.lower(), int(rows) if rows.isdecimal() else -1)
+    if not 0 <= count < len(network.rows):
+        raise InputError(f"--freeze {rows}: give `backbone`, or a number of rows up to {len(network.rows) - 1}")
+    network.rows[:count].eval().requires_grad_(False)
+
+
+def fingerprint(dataset: Dataset) -> str:
+    """Changes when the classes, the splits or any label does, but not when the dataset moves."""
+    digest = hashlib.sha256(repr(dataset.names).encode())
+    for split in ("train", "val"):
+        for sample in dataset.splits[split]:
+            digest.update(repr((split, sample.id, sample.width, sample.height, sample.file.stat().st_size)).encode())
+            for array in (sample.boxes, sample.classes, sample.areas, sample.ignored):
+                digest.update(array.tobytes())
+    return digest.hexdigest()[:16]

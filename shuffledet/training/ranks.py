@@ -1,0 +1,79 @@
+"""The processes that train together under torchrun. Alone, every exchange here does nothing."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch import Tensor, distributed
+
+from shuffledet.errors import InputError, RunError
+from shuffledet.hardware import pick_device
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    index: int = 0
+    count: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.index == 0
+
+    @property
+    def share(self) -> slice:
+        """This rank's part of any list that all ranks hold."""
+        return slice(self.index, None, self.count)
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Add `values` up over the ranks, in place."""
+        if self.count > 1:
+            distributed.all_reduce(values)
+        return values
+
+    def merge(self, share: list[T]) -> list[T]:
+        """The whole list that each rank's `share` was cut from."""
+        if self.count == 1:
+            return share
+        shares: list[Any] = [None] * self.count
+        distributed.all_gather_object(shares, share)
+        return [shares[i % self.count][i // self.count] for i in range(sum(map(len, shares)))]
+
+    def from_leader(self, work: Callable[[], T]) -> T:
+        """The leader does `work`, and every rank gets its result or its complaint."""
+        if self.count == 1:
+            return work()
+        outcome: list[Any] = [None]
+        if self.leads:
+            try:
+                outcome = [work()]
+            except (InputError, RunError) as error:
+                outcome = [error]
+        distributed.broadcast_object_list(outcome)
+        if isinstance(outcome[0], InputError | RunError):
+            raise outcome[0]
+        return outcome[0]
+
+    def restarted(self) -> bool:
+        """Whether torchrun has started the job again. Only the machine that saw the failure counts it."""
+        return any(self.merge([int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))]))
+
+
+ALONE = Ranks()
+
+
+@contextmanager
+def join(device: str) -> Iterator[Ranks]:
+    """Meet the other ranks, if torchrun started any."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield ALONE
+        return
+    chosen = pick_device(device)
+    distributed.init_process_group("nccl" if chosen.type == "cuda" else "gloo")
+    try:
+        yield Ranks(distributed.get_rank(), distributed.get_world_size())
+    finally:
+        distributed.destroy_process_group()

@@ -1,0 +1,64 @@
+"""What changes over a run: the learning rate, the average's memory, the image size and the augmentation."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from shuffledet.config import Settings
+from shuffledet.data.plan import Look
+
+MIN_WARMUP_STEPS = 10
+MAX_AVERAGE_STEPS = 10_000
+MIN_SIDE = 128  # below this, a smaller image saves little time and loses much
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Phases are shares of the run, so one recipe serves any length."""
+
+    settings: Settings
+    steps: int
+    shape: tuple[int, int]  # of the full-size canvas
+    stride: int
+
+    def lr(self, step: int) -> float:
+        """Up in a line, level, then down in a line to zero."""
+        warmup, decay = self.settings.warmup * self.steps, self.settings.decay * self.steps
+        rising = (step + 1) / max(warmup, MIN_WARMUP_STEPS) if warmup else 1
+        falling = (self.steps - step) / decay if decay else 1
+        return (self.settings.lr or 0) * min(rising, falling, 1)
+
+    def uptake(self, step: int) -> float:
+        """The average remembers a fixed share of the steps so far, so it never lags far behind."""
+        return 1 / min(1 + self.settings.average * step, MAX_AVERAGE_STEPS)
+
+    def look(self, step: int) -> Look:
+        settings, done = self.settings, step / max(self.steps, 1)
+        # Early steps learn coarse things, which small images teach at a fraction of the cost.
+        start = min(max(settings.start_size or 1, MIN_SIDE / max(self.shape)), 1)
+        size = start + (1 - start) * min(done / settings.grow, 1) if settings.grow else 1
+        longest = round(max(self.shape) * size / self.stride) * self.stride
+        rows, columns = (max(round(side * longest / max(self.shape) / self.stride), 1) for side in self.shape)
+        closing = done >= 1 - settings.close_mosaic  # the run ends on images like those that it will be given
+        return Look(
+            shape=(rows * self.stride, columns * self.stride),
+            longest=longest,
+            mosaic=0 if closing else settings.mosaic,
+            zoom=settings.zoom / 2 if closing else settings.zoom,
+            shift=settings.shift,
+            mirror=settings.mirror or 0,
+            hue=settings.hue,
+            saturation=settings.saturation,
+            brightness=settings.brightness,
+        )
+
+    def work(self, step: int) -> float:
+        """The share of the run's pixels that come before `step`, from which the time left follows."""
+        return float(np.interp(step, *self._work_curve))
+
+    @cached_property
+    def _work_curve(self) -> tuple[np.ndarray, np.ndarray]:
+        steps = np.linspace(0, self.steps, 101)
+        pixels = np.cumsum([0] + [np.prod(self.look(int(step)).shape) for step in steps[:-1]])
+        return steps, pixels / pixels[-1]

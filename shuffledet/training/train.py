@@ -1,0 +1,186 @@
+"""`train`: starts or resumes a run, and writes its folder."""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shuffledet.config import Settings, dump_settings, gather_settings
+from shuffledet.data.augment import render
+from shuffledet.data.dataset import save_split
+from shuffledet.errors import InputError
+from shuffledet.hardware import describe, memory_advice, pick_device
+from shuffledet.metrics.scores import Evaluation
+from shuffledet.model.registry import load_plugins
+from shuffledet.notes import log
+from shuffledet.training.folder import RunFolder, locked, new_folder, write_text
+from shuffledet.training.loop import Loop, Progress, Record
+from shuffledet.training.pictures import draw_batch, draw_results
+from shuffledet.training.prepare import Job, fingerprint, prepare, read_data
+from shuffledet.training.ranks import ALONE, Ranks, join
+from shuffledet.weights.checkpoint import Model, read_checkpoint
+
+# Where and how a run is computed, which is not part of the experiment.
+CIRCUMSTANCES = frozenset({"out", "data", "plugin", "device", "precision", "workers", "cache"})
+
+
+@dataclass(frozen=True, slots=True)
+class TrainResult(Evaluation):
+    """The best epoch's scores, and where to find the run."""
+
+    out: Path
+    best: Path
+    last: Path
+    best_epoch: int
+    epochs: int
+    seconds: float
+
+    def to_json(self) -> dict[str, Any]:
+        paths = {"out": str(self.out), "best": str(self.best), "last": str(self.last)}
+        counts = {"best_epoch": self.best_epoch, "epochs": self.epochs, "seconds": self.seconds}
+        return Evaluation.to_json(self) | paths | counts
+
+
+def train(
+    model: str | Path | None = None,
+    data: str | Path | None = None,
+    *,
+    cfg: str | Path | None = None,
+    resume: str | Path | None = None,
+    on_progress: Callable[[Progress], None] | None = None,
+    **flags: Any,
+) -> TrainResult:
+    """Train a model. Any of `Settings` may be a keyword, and overrides the file `cfg`."""
+    settings = gather_settings(cfg, flags | {"model": model, "data": data})
+    with join(settings.device) as ranks:
+        if resume is not None:
+            settings = _resumed_settings(RunFolder(resume), settings, ranks)
+        return run(settings, resume is not None, on_progress, ranks)
+
+
+def run(
+    settings: Settings,
+    resume: bool = False,
+    on_progress: Callable[[Progress], None] | None = None,
+    ranks: Ranks = ALONE,
+    pictures: bool = True,
+) -> TrainResult:
+    started = time.monotonic()
+    if not settings.out and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+        raise InputError("with --max-restarts, give --out, so that a restarted job finds its checkpoint")
+    folder = RunFolder(ranks.from_leader(lambda: settings.out or new_folder("train")))
+    with ExitStack() as stack:
+        # A new run's folder is made only once its input has proved good.
+        job = None if resume else prepare(settings)
+        restarted = ranks.restarted()
+        ranks.from_leader(lambda: stack.enter_context(locked(folder.path)))
+        if job:
+            ranks.from_leader(lambda: _claim(folder, job, restarted))
+        checkpoint = ranks.from_leader(lambda: _read_last(folder, settings))
+        if checkpoint:
+            loop = _resumed_loop(job.settings if job else settings, *checkpoint, ranks)
+        else:
+            job = job or prepare(settings)
+            loop = Loop(job, Record(fingerprint(job.dataset), job.fresh), ranks)
+
+        _announce(loop, folder)
+        with memory_advice(loop.batch), torch.random.fork_rng(devices=[]):
+            if pictures and ranks.leads and not loop.record.step:
+                look = loop.schedule.look(loop.schedule.steps * 3 // 4)
+                batch = render(loop.planner.plan(0, look), look.shape)
+                draw_batch(batch, loop.average.names, folder.path / "train_batch.jpg")
+            loop.run(folder, started, on_progress or (lambda _: None))
+            return _finish(loop, folder, pictures)
+
+
+def _resumed_settings(folder: RunFolder, given: Settings, ranks: Ranks) -> Settings:
+    def read() -> Settings:
+        if not folder.config.is_file():
+            raise InputError(f"{folder.path}: there is no run to resume here (it has no config.yaml)")
+        return gather_settings(folder.config, {"out": folder.path})
+
+    saved = ranks.from_leader(read)
+    changes = {key: getattr(given, key) for key in given.model_fields_set}
+    for key, value in changes.items():
+        if key == "out" and Path(value).resolve() != folder.path.resolve():
+            raise InputError(f"--resume continues in {folder.path}, so --out {value} cannot be used")
+        if key not in CIRCUMSTANCES and dump_settings(saved.model_copy(update={key: value})) != dump_settings(saved):
+            raise InputError(
+                f"--resume continues a run as it was: its {key} is {getattr(saved, key)}, not {value}. "
+                f"To train further with other settings, start a new run with --weights {folder.last}"
+            )
+    return saved.model_copy(update=changes)
+
+
+def _claim(folder: RunFolder, job: Job, restarted: bool) -> None:
+    config = dump_settings(job.settings)
+    if restarted and folder.config.is_file() and folder.config.read_text(encoding="utf-8") == config:
+        return
+    if folder.holds_a_run():
+        raise InputError(f"{folder.path} already holds a run; choose another --out, or continue it with --resume")
+    write_text(folder.config, config)
+    if job.dataset.drawn_split:
+        save_split(job.dataset, folder.path)
+
+
+def _read_last(folder: RunFolder, settings: Settings) -> tuple[Model, Any, dict[str, Tensor]] | None:
+    load_plugins(settings.plugin)
+    return read_checkpoint(folder.last) if folder.last.exists() else None
+
+
+def _resumed_loop(settings: Settings, model: Model, progress: Any, state: Mapping[str, Tensor], ranks: Ranks) -> Loop:
+    if not isinstance(progress, dict):
+        raise InputError(f"{settings.out}: last.safetensors holds weights alone, and no run to continue")
+    record, device = Record(**progress), pick_device(settings.device)
+    dataset = read_data(str(settings.data), model.network.spec)
+    if fingerprint(dataset) != record.data:
+        raise InputError(f"{settings.data}: the dataset has changed since this run began, so the run cannot continue")
+    # The file's own tensors are the average, which the step copies before the live ones are put back.
+    loop = Loop(Job(settings, dataset, model, device, record.fresh), record, ranks)
+    if state:
+        loop.step.restore(state)
+    return loop
+
+
+def _announce(loop: Loop, folder: RunFolder) -> None:
+    job, network = loop.job, loop.step.network
+    train_images, val_images = (len(job.dataset.splits[split]) for split in ("train", "val"))
+    log.info(
+        f"{network.spec.title}, {sum(p.numel() for p in network.parameters()):,} parameters, on "
+        f"{describe(job.device)} in {job.settings.precision}{f', {loop.ranks.count} ranks' * (loop.ranks.count > 1)}"
+    )
+    log.info(
+        f"{train_images:,} training and {val_images:,} validation images; {loop.epochs} epochs at "
+        f"{job.model.imgsz} px, batch {loop.batch}; {'resuming' if loop.record.step else 'writing to'} {folder.path}"
+    )
+
+
+def _finish(loop: Loop, folder: RunFolder, pictures: bool) -> TrainResult:
+    record, ranks = loop.record, loop.ranks
+    final = loop.outcomes.get(loop.epochs) or loop.validate(loop.average)
+    best = final if record.best_epoch == loop.epochs else loop.outcomes.get(record.best_epoch)
+    best = best or loop.validate(ranks.from_leader(lambda: read_checkpoint(folder.best)[0]))
+    scores = {item.name: getattr(best.evaluation, item.name) for item in fields(Evaluation)}
+    result = TrainResult(
+        **scores,
+        out=folder.path,
+        best=folder.best,
+        last=folder.last,
+        best_epoch=record.best_epoch or 0,
+        epochs=loop.epochs,
+        seconds=record.history[-1]["seconds"],
+    )
+    if ranks.leads:
+        folder.write_metrics(record.history)
+        if pictures:
+            draw_results(folder.path, loop.job.dataset, *best, record.history)
+        # A study goes by the final weights: picking the best epoch would flatter a noisy variant.
+        (final.evaluation.mask or final.evaluation.box).matches.save(folder.matches)
+        folder.write_result({"data": record.data, "best": result.to_json(), "final": final.evaluation.to_json()})
+    return result

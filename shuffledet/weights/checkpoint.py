@@ -1,0 +1,85 @@
+"""Our weights file: safetensors, with the model's description as metadata. Nothing in it is code."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.numpy
+from torch import Tensor
+
+from shuffledet.data.images import PIXEL_RULE
+from shuffledet.data.letterbox import GREY
+from shuffledet.errors import InputError
+from shuffledet.files import atomic_write
+from shuffledet.model.network import Network
+from shuffledet.model.spec import ModelSpec
+
+FORMAT = 1
+PREPROCESSING = {"channels": "RGB", "range": [0, 1], "resize": "letterbox", "padding": GREY, "pixels": PIXEL_RULE}
+_TRAINING = "training/"  # the prefix of tensors that only a resumed run reads
+
+
+@dataclass
+class Model:
+    """A network, and what it takes to use it."""
+
+    network: Network
+    names: list[str]
+    imgsz: int = 640
+
+
+def save_checkpoint(
+    path: Path, model: Model, progress: Any = None, training: Mapping[str, Tensor] | None = None
+) -> None:
+    tensors = model.network.state_dict() | {_TRAINING + name: tensor for name, tensor in (training or {}).items()}
+    description = {
+        "format": FORMAT,
+        "spec": model.network.spec.to_json(),
+        "names": model.names,
+        "imgsz": model.imgsz,
+        "preprocessing": PREPROCESSING,
+        "progress": progress,
+    }
+    # Through numpy, which takes views of one vector as they are, and is quick with a thousand small tensors.
+    arrays = {name: tensor.detach().cpu().contiguous().numpy() for name, tensor in tensors.items()}
+    content = safetensors.numpy.save(arrays, metadata={"shuffledet": json.dumps(description)})
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(content)
+
+
+def read_checkpoint(path: Path) -> tuple[Model, Any, dict[str, Tensor]]:
+    """The model, and the `progress` and `training` that were saved with it."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, OSError) as error:
+        raise InputError(f"{path}: not a whole weights file; it may be truncated ({error})") from error
+    if "shuffledet" not in metadata:
+        raise InputError(f"{path}: these tensors were not saved by shuffledet, and do not say what model they fit")
+    training = {n.removeprefix(_TRAINING): tensors.pop(n) for n in list(tensors) if n.startswith(_TRAINING)}
+    try:
+        description = json.loads(metadata["shuffledet"])
+        if description["format"] > FORMAT:
+            raise InputError(f"it has format {description['format']}, which needs a newer shuffledet")
+        spec = replace(ModelSpec.from_json(description["spec"]), classes=len(description["names"]))
+        model = Model(Network(spec), description["names"], description["imgsz"])
+        load_state(model.network, tensors)
+        return model, description["progress"], training
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{path}: its description is damaged ({error!r})") from error
+
+
+def load_state(network: Network, tensors: Mapping[str, Tensor]) -> None:
+    """Load every tensor, or say which does not fit."""
+    wanted = network.state_dict()
+    for name in sorted(wanted.keys() | tensors.keys()):
+        given, needed = (tuple(side[name].shape) if name in side else "absent" for side in (tensors, wanted))
+        if given != needed:
+            raise InputError(f"the tensor {name} is {given} in the file, but {needed} in the model")
+        wanted[name].copy_(tensors[name])

@@ -1,0 +1,77 @@
+"""Turns whatever a user gives as MODEL or WEIGHTS into a model."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from shuffledet.errors import InputError, needs_extra
+from shuffledet.notes import log
+from shuffledet.model.network import Network
+from shuffledet.model.spec import MAX_CLASSES, ModelSpec, read_spec
+from shuffledet.weights.checkpoint import Model, read_checkpoint
+from shuffledet.weights.importer import import_checkpoint
+from shuffledet.weights.transfer import Transfer
+
+
+
+def is_weights(model: str | Path) -> bool:
+    return str(model).startswith("hf://") or Path(model).suffix.lower() in (".safetensors", ".pt", ".pth", ".onnx")
+
+
+def locate(weights: str | Path) -> Path:
+    """The file on this machine, fetched first if it is named as hf://OWNER/REPO/FILE."""
+    if str(weights).startswith("hf://"):
+        return _fetch(str(weights))
+    path = Path(weights).expanduser()
+    if path.is_dir() and (path / "best.safetensors").is_file():
+        return path / "best.safetensors"
+    if not path.is_file():
+        raise InputError(f"{weights}: no such weights file (nothing is downloaded unless it is named as hf://...)")
+    return path
+
+
+def _fetch(address: str) -> Path:
+    parts = address.removeprefix("hf://").split("/", 2)
+    if len(parts) < 3 or not all(parts):
+        raise InputError(f"{address}: expected hf://OWNER/REPO/FILE")
+    with needs_extra("hub"):
+        from huggingface_hub import hf_hub_download
+    try:
+        return Path(hf_hub_download("/".join(parts[:2]), parts[2]))
+    except Exception as error:  # the hub's client has many kinds, from several libraries
+        raise InputError(f"{address}: could not be fetched: {str(error).strip().splitlines()[0]}") from error
+
+
+def load_weights(weights: str | Path) -> Model:
+    path = locate(weights)
+    if path.suffix.lower() == ".onnx":
+        raise InputError(f"{weights}: an ONNX file serves val, predict and bench; give the weights that it came from")
+    return import_checkpoint(path) if path.suffix.lower() in (".pt", ".pth") else read_checkpoint(path)[0]
+
+
+def vary(spec: ModelSpec, nc: int | None, attention: str | None) -> ModelSpec:
+    if nc is not None and not 1 <= nc <= MAX_CLASSES:
+        raise InputError(f"--nc must be from 1 to {MAX_CLASSES:,}, not {nc}")
+    return replace(spec, classes=nc or spec.classes, attention=attention or spec.attention)
+
+
+def check_scale(source: Model, scale: str | None) -> None:
+    if scale and scale != source.network.spec.scale:
+        raise InputError(f"--scale {scale} was given, but the weights fix the scale: {source.network.spec.scale}")
+
+
+def open_model(
+    model: str | Path, scale: str | None = None, nc: int | None = None, attention: str | None = None
+) -> Model:
+    """A built-in name, a model file or weights, with the flags that change a network applied."""
+    source = load_weights(model) if is_weights(model) else None
+    if source:
+        check_scale(source, scale)
+    spec = vary(source.network.spec if source else read_spec(model, scale), nc, attention)
+    if source and spec == source.network.spec:
+        return source
+    target = Model(Network(spec), [str(index) for index in range(spec.classes)])
+    if source:
+        target.names = source.names if spec.classes == len(source.names) else target.names
+        target.imgsz = source.imgsz
+        log.info(f"{model}: {Transfer(source, target)}")
+    return target

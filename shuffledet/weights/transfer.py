@@ -1,0 +1,140 @@
+"""Moves trained weights into another variant of a network, by structure and not by row number."""
+
+from difflib import SequenceMatcher
+from typing import Any
+
+import torch
+from torch import nn
+
+from shuffledet.errors import InputError
+from shuffledet.model.attention.gate import Gate
+from shuffledet.model.network import Network
+from shuffledet.model.registry import find_block
+from shuffledet.weights.checkpoint import Model
+
+
+class Transfer:
+    """Fills `target` from `source`, and keeps account of what stays fresh."""
+
+    @torch.no_grad()
+    def __init__(self, source: Model, target: Model) -> None:
+        self.source, self.target = source, target
+        self._loaded: set[nn.Module] = set()
+        self._notes: list[str] = []
+        twins = match_rows(source.network, target.network)
+        self._rows(twins)
+        self._attention(twins)
+        self._head()
+
+    @property
+    def fresh(self) -> set[str]:
+        """The names of the parameters that are still untrained."""
+        return {
+            name
+            for prefix, module in self.target.network.named_modules()
+            if module not in self._loaded
+            for name, parameter in module.named_parameters(prefix, recurse=False)
+            if parameter.requires_grad
+        }
+
+    def __str__(self) -> str:
+        sizes = {name: parameter.numel() for name, parameter in self.target.network.named_parameters()}
+        total, fresh = sum(sizes.values()), sum(sizes[name] for name in self.fresh)
+        return f"loaded {total - fresh:,} of {total:,} parameters; fresh: {'; '.join(self._notes) or 'nothing'}"
+
+    def _copy(self, origin: nn.Module | None, module: nn.Module) -> bool:
+        if origin is None or _shapes(origin) != _shapes(module):
+            return False
+        module.load_state_dict(origin.state_dict())
+        self._loaded.update(module.modules())
+        return True
+
+    def _rows(self, twins: dict[int, int]) -> None:
+        old, new = self.source.network, self.target.network
+        weighted = [number for number in _plain_rows(new) if new.rows[number].state_dict()]
+        if not twins.keys() & weighted:
+            raise InputError(f"no layer of {old.spec.name} fits {new.spec.name}: use weights of its family and scale")
+        for number in weighted:
+            if number in twins:
+                self._copy(old.rows[twins[number]], new.rows[number])
+        if missed := [str(number) for number in weighted if number not in twins]:
+            self._notes.append(f"row{'s' * (len(missed) > 1)} {', '.join(missed)}")
+
+    def _attention(self, twins: dict[int, int]) -> None:
+        old_stacks = _attention_stacks(self.source.network)
+        for number, stack in _attention_stacks(self.target.network).items():
+            for origin in old_stacks.pop(twins[number], []) if number in twins else []:
+                if stack and self._copy(origin, stack[0]):
+                    stack = stack[1:]
+                else:
+                    self._notes.append(f"nothing in place of the {type(origin).__name__} after row {number}")
+            for module in stack:
+                if isinstance(module, Gate):
+                    module.start_as_identity(stack)
+            if stack:
+                neutral = all(isinstance(module, Gate) for module in stack)
+                effect = "as an identity" if neutral else "which changes the features"
+                self._notes.append(f"{type(stack[0]).__name__} after row {number}, {effect}")
+
+    def _head(self) -> None:
+        old, new = self.source.network.head, self.target.network.head
+        for name, part in new.named_children():
+            origin = getattr(old, name, None)
+            if isinstance(part, nn.ModuleList) and isinstance(origin, nn.ModuleList):
+                by_stride = dict(zip(old.strides, origin, strict=True))
+                copy = self._class_branch if part is new.class_branches else self._copy
+                done = [copy(by_stride.get(stride), own) for stride, own in zip(new.strides, part, strict=True)]
+            else:
+                done = [self._copy(origin, part)]
+            if not all(done):
+                self._notes.append(f"{'some of ' * any(done)}the head's {name.replace('_', ' ')}")
+        if unknown := [name for name in self.target.names if name not in self.source.names]:
+            self._notes.append(f"the class layers of {len(unknown)} of {len(self.target.names)} classes")
+
+    def _class_branch(self, origin: Any, branch: Any) -> bool:
+        """Its last layer has a row for each class, and those go by name."""
+        old_names, names = self.source.names, self.target.names
+        if origin is None or not self._copy(origin[:-1], branch[:-1]):
+            return False
+        if old_names == names:
+            return self._copy(origin[-1], branch[-1])
+        rows = {row: old_names.index(name) for row, name in enumerate(names) if name in old_names}
+        for own, given in zip(branch[-1].parameters(), origin[-1].parameters(), strict=True):
+            own[list(rows)] = given[list(rows.values())]
+        if len(rows) == len(names):
+            self._loaded.add(branch[-1])
+        return True
+
+
+def match_rows(old: Network, new: Network) -> dict[int, int]:
+    """New row → old row, for the longest runs of rows that are built alike. Attention rows are passed over."""
+
+    def signatures(network: Network) -> list[tuple[object, ...]]:
+        return [(network.levels[n].stride, *_shapes(network.rows[n])) for n in _plain_rows(network)]
+
+    old_rows, new_rows = _plain_rows(old), _plain_rows(new)
+    runs = SequenceMatcher(None, signatures(old), signatures(new), autojunk=False).get_matching_blocks()
+    return {new_rows[run.b + i]: old_rows[run.a + i] for run in runs for i in range(run.size)}
+
+
+def _shapes(module: nn.Module) -> tuple[object, ...]:
+    return type(module), *((name, tensor.shape) for name, tensor in module.state_dict().items())
+
+
+def _plain_rows(network: Network) -> list[int]:
+    return [n for n, row in enumerate(network.spec.rows) if find_block(row.block).kind not in ("attention", "head")]
+
+
+def _attention_stacks(network: Network) -> dict[int, list[nn.Module]]:
+    """The attention that follows each plain row, whether rows or `--attention` put it there."""
+    plain = set(_plain_rows(network))
+    stacks: dict[int, list[nn.Module]] = {}
+    origins = {-1: -1}
+    for number, row in enumerate(network.spec.rows[:-1]):
+        origins[number] = number if number in plain else origins[row.sources[0]]
+        stack = stacks.setdefault(origins[number], [])
+        if number not in plain:
+            stack += network.rows[number].children() if row.repeats > 1 else [network.rows[number]]
+        if str(number) in network.attention:
+            stack.append(network.attention[str(number)])
+    return stacks
