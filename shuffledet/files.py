@@ -91,7 +91,7 @@ def _check_yaml(path: str | Path, text: str) -> None:
     stack: list[tuple[yaml.CollectionStartEvent, int, list[Any]]] = []
     key_lines: dict[tuple[int, str], int] = {}
     for event in yaml.parse(text, yaml.SafeLoader):
-        line = event.start_mark.line + 1
+        line = event.start_mark.line + 1 if event.start_mark else 0
         if isinstance(event, yaml.CollectionEndEvent):
             start, before, _ = stack.pop()
             anchor_sizes[start.anchor] = values - before

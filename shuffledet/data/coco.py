@@ -50,13 +50,13 @@ def read(file: Path, findings: list[Finding], *, pixels: bool) -> tuple[list[Ent
     return list(entries.values()), names
 
 
-def peek_names(file: Path) -> dict[int, str]:
-    """A file's categories without parsing the rest, which may be huge. Empty if it is not COCO."""
+def peek(file: Path) -> tuple[list[Entry], dict[int, str]]:
+    """As `read`, but with no entries: the categories are parsed without the rest, which may be huge."""
     text = read_text(file, MAX_JSON_BYTES)
     for match in re.finditer(r'"categories"\s*:\s*(?=\[)', text):
-        with suppress(ValueError, AttributeError, RecursionError):
-            return _names(json.JSONDecoder().raw_decode(text, match.end())[0])
-    return {}
+        with suppress(ValueError, AttributeError, RecursionError):  # some other use of that word
+            return [], _names(json.JSONDecoder().raw_decode(text, match.end())[0])
+    return [], {}
 
 
 def _names(categories: list[dict[str, Any]]) -> dict[int, str]:

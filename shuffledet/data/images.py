@@ -1,6 +1,5 @@
 """Finding image files, and turning any of them into an upright 8-bit RGB picture."""
 
-import math
 import os
 import struct
 import warnings
@@ -139,11 +138,13 @@ def read_image(path: str | Path, longest: int | None = None) -> tuple[Image.Imag
 
 
 def _draft(image: Image.Image, longest: int) -> None:
-    # A side that the factor does not divide would gain part of a pixel, and shift the labels with it.
-    common = math.gcd(*image.size, 8)
-    factor = max((f for f in (2, 4, 8) if f <= common and max(image.size) >= f * longest), default=1)
-    if factor > 1:
-        image.draft(None, (image.width // factor, image.height // factor))
+    # A side that the factor does not divide is padded, which shifts the picture against its labels.
+    # That is allowed up to a quarter of a pixel at the size that is wanted.
+    for factor in (8, 4, 2):
+        padding = max(-side % factor for side in image.size)
+        if max(image.size) >= longest * max(factor, 4 * padding) and min(image.size) >= factor:
+            image.draft(None, (image.width // factor, image.height // factor))
+            return
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:

@@ -31,11 +31,11 @@ def read(entry: Entry, findings: list[Finding]) -> None:
             findings.append(entry.finding("warning", place, f"a {kind} is not an object's outline; left out"))
             continue
         # Outlines with one name and one group are the parts of one object.
-        if label.outline and shape.get("group_id") is not None:
+        if isinstance(label.outline, list) and shape.get("group_id") is not None:
             whole = groups.setdefault((label.name, str(shape["group_id"])), label)
-            if whole is not label:
-                whole.outline = [*whole.outline, *label.outline]  # type: ignore[misc, list-item]
-                whole.box = bounds(np.reshape([whole.box, label.box], (4, 2)))
+            if whole is not label and isinstance(whole.outline, list):
+                whole.outline += label.outline
+                whole.box = bounds(np.concatenate(whole.outline))
                 continue
         entry.labels.append(label)
 

@@ -131,6 +131,7 @@ def make_sample(
                 alike.append(label)
                 kept.append(label)
 
+    entry.labels = kept
     outlines = [label.outline for label in kept]
     return Sample(
         entry.image,

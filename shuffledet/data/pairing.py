@@ -8,7 +8,7 @@ from pathlib import Path
 from shuffledet.data import labelme, voc, yolo
 from shuffledet.data.images import IMAGE_SUFFIXES, find_images, image_ids, is_junk, list_folder
 from shuffledet.data.labels import Entry
-from shuffledet.data.paths import absolute, candidates, exists, written_path
+from shuffledet.data.paths import candidates, exists, written_path
 from shuffledet.files import FileError, read_text
 from shuffledet.structures import Finding
 
@@ -57,13 +57,20 @@ def read(places: list[Path], root: Path, findings: list[Finding], *, has_names: 
 
     for entry in entries:
         if entry.file:
-            try:
-                READERS[entry.file[entry.file.rfind(".") :].lower()](entry, findings)
-            except FileError as error:
-                findings.append(error.finding)
-            except ValueError as error:
-                findings.append(Finding("error", entry.file, str(error)))
+            _read_labels(entry, entry.file, findings)
     return entries
+
+
+def _read_labels(entry: Entry, file: str, findings: list[Finding]) -> None:
+    try:
+        READERS[file[file.rfind(".") :].lower()](entry, findings)
+    except ValueError as error:
+        if Path(file).is_file() and Path(file).stat().st_size == 0:
+            findings.append(Finding("warning", file, "is empty, so its image is background"))
+        else:
+            findings.append(
+                error.finding if isinstance(error, FileError) else Finding("error", file, str(error))
+            )
 
 
 def _label_folders(folder: Path) -> list[Path]:
@@ -123,17 +130,13 @@ def _read_list(file: Path, root: Path, findings: list[Finding]) -> list[Path]:
         if is_junk(name):
             continue
         if written not in options:
-            bases = list(dict.fromkeys([absolute(file.parent), root]))
+            bases = list(dict.fromkeys([file.parent, root]))
             # Darknet's lists start above the dataset, as in data/obj/1.jpg, so the end alone may fit too.
             paths = candidates(row, bases) + candidates(f"/{row.lstrip('./')}", bases)[1:]
             options[written] = list(dict.fromkeys(path.parent for path in paths))
-        tried = [folder / name for folder in options[written][:1]]
-        if not exists(tried[0]):
-            tried = [folder / name for folder in options[written]]
-            if not (found := list(filter(exists, tried))):
-                message = f"{row} was not found; tried {', '.join(map(str, tried))}"
-                findings.append(Finding("error", str(file), message, line))
-                continue
-            tried = found
-        images.append(tried[0])
+        if image := next(filter(exists, (folder / name for folder in options[written])), None):
+            images.append(image)
+        else:
+            tried = ", ".join(str(folder / name) for folder in options[written])
+            findings.append(Finding("error", str(file), f"{row} was not found; tried {tried}", line))
     return images

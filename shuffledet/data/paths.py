@@ -26,14 +26,18 @@ def subfolders(folder: Path) -> list[Path]:
     return [folder / entry.name for entry in list_folder(folder) if entry.is_dir()]
 
 
+def files_in(folder: Path, *suffixes: str) -> list[Path]:
+    return [folder / entry.name for entry in list_folder(folder) if entry.name.lower().endswith(suffixes)]
+
+
 def written_path(text: str) -> str:
     """A path from inside a file, with forward slashes, and usable whatever the locale's encoding."""
     return os.fsdecode(text.strip().replace("\\", "/").replace("\0", "").encode(errors="replace"))
 
 
-def absolute(path: str | Path) -> Path:
+def absolute(path: str | Path, base: str | Path = "") -> Path:
     """Links stay as they are: the labels of a linked image lie beside the link, not its target."""
-    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+    return Path(os.path.abspath(Path(base, os.path.expanduser(path))))  # noqa: PTH100, PTH111
 
 
 def is_foreign(path: str) -> bool:
@@ -43,7 +47,7 @@ def is_foreign(path: str) -> bool:
 
 def candidates(path: str, bases: Sequence[Path]) -> list[Path]:
     """Where a written path may lead, the likeliest first."""
-    options = [absolute(path if path.startswith("~") else base / path) for base in bases]
+    options = [absolute(path, base) for base in bases]
     parts = path.split("/")
     if parts[0] == "..":
         # Roboflow writes ../train/images for a folder that lies beside the YAML.

@@ -3,42 +3,65 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import yaml
 
 from shuffledet.data.layout import YAML_SUFFIXES
 from shuffledet.data.paths import absolute, exists
+from shuffledet.data.survey import Picture, group_copies, is_small
 from shuffledet.files import FileError, atomic_write, read_json, read_yaml
-from shuffledet.structures import Dataset, Sample
+from shuffledet.structures import Dataset, Finding, Sample
 
 VAL_SHARE = 0.2
 
 
-def draw_split(samples: Sequence[Sample], groups: Sequence[int]) -> dict[str, list[Sample]]:
-    """Hold out about a fifth of the samples. Those in one group, the copies of a picture, stay together."""
-    members: dict[int, list[Sample]] = {}
-    for sample, group in zip(samples, groups, strict=True):
-        members.setdefault(group, []).append(sample)
+class SavedSplit(NamedTuple):
+    file: Path
+    source: Path  # the dataset that it was drawn from
+    ids: dict[str, list[int | str]]
+
+
+def draw_split(dataset: Dataset, pictures: dict[Path, Picture], *, required: bool) -> None:
+    """Move about a fifth of the train split to val. The copies of one picture stay together."""
+    samples = dataset.splits["train"]
+    if len(samples) < 2:
+        if required and all(finding.severity != "error" for finding in dataset.findings):
+            raise FileError(dataset.source, "has no val split, and too few images to draw one")
+        return
+    files = [sample.file for sample in samples]
+    groups: dict[int, list[Sample]] = {}
+    if all(file in pictures for file in files):
+        # By the set's size, not by whether there are thumbnails: `check` must draw what `train` does.
+        copies = group_copies([pictures[file] for file in files], by_look=is_small(files))
+        for sample, original in zip(samples, copies, strict=True):
+            groups.setdefault(original, []).append(sample)
+    held_out = _hold_out(list(groups.values()) if len(groups) > 1 else [[sample] for sample in samples])
+    dataset.splits["train"] = [sample for sample in samples if sample.id not in held_out]
+    dataset.splits["val"] = [sample for sample in samples if sample.id in held_out]
+    dataset.drawn_split = True
+    message = f"has no val split, so {len(held_out):,} of its {len(samples):,} images were drawn as one"
+    dataset.findings.append(Finding("note", dataset.source, message))
+
+
+def _hold_out(groups: list[list[Sample]]) -> set[int | str]:
     # A hash of the id shuffles alike on every machine, and adding images moves few of the others.
-    shuffled = sorted(members.values(), key=lambda group: min(_hash(sample.id) for sample in group))
-    shuffled.sort(key=lambda group: not _classes(group))  # the stable sort lets objects be held out first
-    wanted = max(1, round(VAL_SHARE * len(samples)))
-    empty = [group for group in shuffled if not _classes(group)]
-    held_out = {id(sample) for group in empty[: int(VAL_SHARE * len(empty))] for sample in group}
-    remaining = Counter(kind for group in shuffled for kind in _classes(group))
-    for group in shuffled:
+    groups = sorted(groups, key=lambda group: min(_hash(sample.id) for sample in group))
+    labelled = [group for group in groups if _classes(group)]
+    background = [group for group in groups if not _classes(group)]
+    wanted = max(1, round(VAL_SHARE * sum(map(len, labelled))))
+    remaining = Counter(kind for group in labelled for kind in _classes(group))
+    held_out: list[Sample] = []
+    for group in labelled:
         # Training keeps the last picture of every class.
         if len(held_out) < wanted and all(remaining[kind] > 1 for kind in _classes(group)):
-            held_out.update(map(id, group))
+            held_out += group
             remaining.subtract(_classes(group))
-    if not 0 < len(held_out) < len(samples):
-        held_out = set(map(id, shuffled[0]))
-    return {
-        "train": [sample for sample in samples if id(sample) not in held_out],
-        "val": [sample for sample in samples if id(sample) in held_out],
-    }
+    if not held_out:
+        held_out += labelled[0] if len(labelled) > 1 else background[0]
+    held_out += (sample for group in background[: int(VAL_SHARE * len(background))] for sample in group)
+    return {sample.id for sample in held_out}
 
 
 def _hash(key: int | str) -> bytes:
@@ -62,8 +85,8 @@ def save_split(dataset: Dataset, folder: str | Path) -> Path:
     return file
 
 
-def read_saved_split(file: Path) -> tuple[Path, dict[str, list[int | str]]] | None:
-    """The dataset and the image ids that `save_split` recorded; None for any other DATA."""
+def read_saved_split(file: Path) -> SavedSplit | None:
+    """What `save_split` recorded; None for any other DATA."""
     if file.suffix.lower() not in YAML_SUFFIXES or not exists(file):
         return None
     content = read_yaml(file, as_text=True)
@@ -75,6 +98,19 @@ def read_saved_split(file: Path) -> tuple[Path, dict[str, list[int | str]]] | No
         keys = ids.get(name) if isinstance(ids, dict) else None
         if not isinstance(keys, list) or not all(isinstance(key, int | str) for key in keys):
             raise FileError(listing, f"should hold a list of image ids for '{name}'")
-    if not exists(source := absolute(file.parent / str(content["drawn_from"]))):
+    if not exists(source := absolute(str(content["drawn_from"]), file.parent)):
         raise FileError(file, f"'drawn_from' is {source}, which was not found; correct it if the data moved")
-    return source, {name: ids[name] for name in ("train", "val")}
+    return SavedSplit(file, source, {name: ids[name] for name in ("train", "val")})
+
+
+def apply_saved_split(dataset: Dataset, saved: SavedSplit) -> None:
+    by_id = {sample.id: sample for sample in dataset.splits["train"]}
+    for name, keys in saved.ids.items():
+        if gone := [key for key in keys if key not in by_id]:
+            message = f"{len(gone):,} {name} images, such as '{gone[0]}', are no longer in {dataset.source}"
+            dataset.findings.append(Finding("error", str(saved.file), message))
+        dataset.splits[name] = [by_id.pop(key) for key in keys if key in by_id]
+    if by_id:
+        message = f"{len(by_id):,} images were added to {dataset.source} since this split was drawn; not used"
+        dataset.findings.append(Finding("warning", str(saved.file), message))
+    dataset.drawn_split = True

@@ -1,0 +1,193 @@
+"""`check`: what a dataset holds and what is wrong with it."""
+
+import math
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from shuffledet.data.dataset import read_dataset
+from shuffledet.data.images import read_image
+from shuffledet.data.masks import to_rle
+from shuffledet.data.names import mirror_pairs
+from shuffledet.drawing import draw, sheet
+from shuffledet.errors import InputError
+from shuffledet.files import atomic_write
+from shuffledet.structures import Dataset, Finding, Sample
+
+STRIDE = 32
+REACH = 960  # the longest box that the standard head can draw: 15 strides each way from a cell
+TINY = 6  # pixels across; the finest cell is 8
+SIZE_BANDS = {"tiny": 0, "small": TINY, "medium": 32, "large": 96}  # where each starts, in pixels across
+IMBALANCE = 50
+SHEET_IMAGES, SHEET_SIDE = 16, 400
+SEVERITIES = ("error", "warning", "note")
+
+
+@dataclass
+class SplitSummary:
+    images: int
+    objects: int
+    background: int  # images without objects
+    ignored: int  # crowds and difficult objects
+    masks: int
+    per_class: dict[str, int]
+    sizes: dict[str, int]  # objects in each of SIZE_BANDS, at the chosen image size
+
+
+@dataclass
+class CheckReport:
+    source: str
+    imgsz: int
+    classes: list[str]
+    splits: dict[str, SplitSummary]
+    findings: list[Finding]  # the errors first
+    sheet: Path | None  # sample images with their labels drawn
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    def to_json(self) -> dict[str, Any]:
+        report: dict[str, Any] = asdict(self) | {"sheet": str(self.sheet) if self.sheet else None}
+        for finding in report["findings"]:
+            if finding["line"] is None:
+                del finding["line"]
+        return report
+
+
+def check(data: str | Path, *, imgsz: int = 640, out: str | Path | None = None) -> CheckReport:
+    """Read every label and decode every image. Faults in the data are findings, and raise nothing.
+
+    The sheet of samples is written into the folder `out`, by default runs/check.
+    """
+    if imgsz < 1:
+        raise InputError(f"--imgsz must be a positive number of pixels, not {imgsz}")
+    dataset = read_dataset(data, decode_all=True)
+    samples = [sample for split in dataset.splits.values() for sample in split]
+    splits = {name: _summary(split, dataset.names, imgsz) for name, split in dataset.splits.items()}
+    findings = [*dataset.findings, *size_findings(samples, imgsz, REACH), *_class_findings(dataset, splits)]
+    file = _sheet_folder(dataset, samples, out) / "samples.jpg" if samples else None
+    if file:
+        try:
+            _write_sheet(dataset, file)
+        except OSError as error:
+            findings.append(Finding("warning", str(file), f"the sheet was not written: {error.strerror}"))
+            file = None
+    findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
+    return CheckReport(dataset.source, imgsz, dataset.names, splits, findings, file)
+
+
+def size_findings(samples: Sequence[Sample], imgsz: int, reach_px: int) -> list[Finding]:
+    """Objects that are too long for the head, or too small to find, once images are resized to `imgsz`."""
+    sides, owners = _object_sides(samples, imgsz)
+    findings = []
+    lengths, across = sides.max(axis=1), np.sqrt(sides.prod(axis=1))
+    if too_long := np.count_nonzero(lengths > reach_px + 1e-6):
+        fitting = int(imgsz * reach_px / lengths.max() + 1e-6) // STRIDE * STRIDE
+        message = (
+            f"an object is {lengths.max():.0f} px long at --imgsz {imgsz}, but the head reaches {reach_px} "
+            f"px ({too_long:,} of {len(sides):,} objects are too long); --imgsz {fitting} fits them all"
+        )
+        findings.append(Finding("warning", str(samples[owners[lengths.argmax()]].file), message))
+    if tiny := np.count_nonzero(across < TINY):
+        message = (
+            f"an object is {across.min():.1f} px across at --imgsz {imgsz}; "
+            f"{tiny:,} of {len(sides):,} objects are under {TINY} px, and will be hard to find"
+        )
+        is_common = tiny > len(sides) / 10
+        if is_common and (larger := imgsz * TINY / max(np.quantile(across, 0.1), 1e-9)) <= 4096:
+            message += f"; at --imgsz {math.ceil(larger / STRIDE) * STRIDE}, nine in ten are larger"
+        file = str(samples[owners[across.argmin()]].file)
+        findings.append(Finding("warning" if is_common else "note", file, message))
+    return findings
+
+
+def _object_sides(samples: Sequence[Sample], imgsz: int) -> tuple[np.ndarray, np.ndarray]:
+    """For the N objects that are trained on: their (N, 2) sides at `imgsz`, and (N,) sample indices."""
+    boxes = np.concatenate([np.empty((0, 4)), *(sample.boxes for sample in samples)])
+    trained = ~np.concatenate([np.empty(0, bool), *(sample.ignored for sample in samples)])
+    owners = np.arange(len(samples)).repeat([len(sample.boxes) for sample in samples])[trained]
+    scales = np.array([imgsz / max(sample.width, sample.height) for sample in samples])
+    return (boxes[trained, 2:] - boxes[trained, :2]) * scales[owners, None], owners
+
+
+def _summary(samples: list[Sample], names: list[str], imgsz: int) -> SplitSummary:
+    classes = np.concatenate([np.empty(0, np.int64), *(sample.classes for sample in samples)])
+    across = np.sqrt(_object_sides(samples, imgsz)[0].prod(axis=1))
+    sizes = np.histogram(across, [*SIZE_BANDS.values(), np.inf])[0]
+    return SplitSummary(
+        images=len(samples),
+        objects=len(classes),
+        background=sum(len(sample.classes) == 0 for sample in samples),
+        ignored=len(classes) - len(across),
+        masks=sum(outline is not None for sample in samples for outline in sample.outlines or ()),
+        per_class=dict(zip(names, np.bincount(classes, minlength=len(names)).tolist(), strict=True)),
+        sizes=dict(zip(SIZE_BANDS, sizes.tolist(), strict=True)),
+    )
+
+
+def _class_findings(dataset: Dataset, splits: dict[str, SplitSummary]) -> list[Finding]:
+    findings = []
+    train, val = (splits[name].per_class if name in splits else {} for name in ("train", "val"))
+    if unlearnable := [name for name, count in train.items() if not count and val.get(name)]:
+        message = f"in val but never in train, so never learnt: {_some(unlearnable)}"
+        findings.append(Finding("warning", dataset.source, message))
+    notes = []
+    if unscored := [name for name, count in val.items() if not count]:
+        notes.append(f"never in val, so scored as n/a: {_some(unscored)}")
+    if used := sorted((count, name) for name, count in train.items() if count):
+        (fewest, rarest), (most, commonest) = used[0], used[-1]
+        if most >= IMBALANCE * fewest:
+            notes.append(
+                f"the classes are uneven: train has {most:,} of '{commonest}' and {fewest:,} of '{rarest}'"
+            )
+    if sided := mirror_pairs(dataset.names):
+        notes.append(f"mirroring would falsify {_some(sided)}, so training leaves it off unless asked")
+    masks, objects = sum(s.masks for s in splits.values()), sum(s.objects for s in splits.values())
+    if 0 < masks < objects:
+        notes.append(f"only {masks:,} of {objects:,} objects have a mask; a -seg model needs them all")
+    return findings + [Finding("note", dataset.source, note) for note in notes]
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")
+
+
+def _sheet_folder(dataset: Dataset, samples: list[Sample], out: str | Path | None) -> Path:
+    """Never inside the dataset, where the sheet might be taken for one of its images."""
+    folder, source = Path(out or "runs/check"), Path(dataset.source)
+    homes = {source, *(sample.file.parent for sample in samples)}
+    if out is None and source.is_file():
+        homes.add(source.parent)
+    if not any(folder.resolve().is_relative_to(home.resolve()) for home in homes):
+        return folder
+    if out is not None:
+        raise InputError(f"--out {out} is inside the dataset, where nothing is ever written")
+    return Path(tempfile.mkdtemp(prefix="shuffledet-check-"))
+
+
+def _write_sheet(dataset: Dataset, file: Path) -> None:
+    labelled = [(name, s) for name, split in dataset.splits.items() for s in split if len(s.boxes)]
+    pool = labelled or [(name, sample) for name, split in dataset.splits.items() for sample in split]
+    chosen = [pool[index] for index in np.linspace(0, len(pool) - 1, min(SHEET_IMAGES, len(pool)), dtype=int)]
+    tiles = [_tile(sample, dataset.names) for _, sample in chosen]
+    page = sheet(tiles, captions=[f"{name}: {sample.file.name}" for name, sample in chosen])
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(file) as temporary:
+        page.save(temporary, quality=90)
+
+
+def _tile(sample: Sample, names: list[str]) -> Image.Image:
+    image, (width, height) = read_image(sample.file, SHEET_SIDE)
+    scale = SHEET_SIDE / max(width, height)
+    image = image.resize((max(1, round(width * scale)), max(1, round(height * scale))))
+    masks = [
+        to_rle([part * scale for part in outline], *image.size) if isinstance(outline, list) else outline
+        for outline in sample.outlines or ()
+    ]
+    return draw(image, sample.boxes * scale, sample.classes, names, masks=masks or None)
