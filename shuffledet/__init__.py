@@ -9,14 +9,26 @@ if TYPE_CHECKING:
     from shuffledet.data.check import check
     from shuffledet.infer.detector import load
     from shuffledet.infer.export import export
-    from shuffledet.infer.predict import predict
+    from shuffledet.infer.predict import predict, stream
     from shuffledet.infer.val import val
     from shuffledet.timing.bench import bench
     from shuffledet.timing.summary import summary
     from shuffledet.training.train import train
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "RunError", "bench", "check", "export", "load", "predict", "summary", "train", "val"]
+__all__ = [
+    "InputError",
+    "RunError",
+    "bench",
+    "check",
+    "export",
+    "load",
+    "predict",
+    "stream",
+    "summary",
+    "train",
+    "val",
+]
 
 # Each function is imported when it is first used, so that `--help` never waits for torch.
 _HOMES = {
@@ -25,6 +37,7 @@ _HOMES = {
     "export": "infer.export",
     "load": "infer.detector",
     "predict": "infer.predict",
+    "stream": "infer.predict",
     "summary": "timing.summary",
     "train": "training.train",
     "val": "infer.val",

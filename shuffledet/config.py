@@ -1,6 +1,6 @@
 """Every setting of a training run: its type, its limits and its default."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -54,7 +54,7 @@ class Settings(BaseModel):
 
     optimizer: Literal["muon", "adamw"] = "muon"
     lr: Annotated[Amount, Field(gt=0)] | None = None
-    fresh_lr_factor: Amount = 5.0
+    fresh_lr_factor: Annotated[Amount, Field(gt=0)] | None = None
     weight_decay: Fraction = 0.02
     warmup: Fraction = 0.03
     decay: Fraction = 0.8
@@ -132,3 +132,15 @@ def dump_settings(settings: Settings) -> str:
     values |= {key: anchored(values[key]) for key in ("model", "data", "weights")}
     values["plugin"] = [anchored(file) for file in settings.plugin]
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+def parse_pairs(pairs: Iterable[str]) -> dict[str, Any]:
+    """Settings typed as key=value."""
+    values = {}
+    for pair in pairs:
+        key, equals, value = (part.strip() for part in pair.partition("="))
+        if not (key and equals):
+            raise InputError(f"'{pair}' should be key=value, such as mosaic=0.5")
+        values[key.replace("-", "_")] = value
+    checked = make_settings(values)
+    return {key: getattr(checked, key) for key in values}

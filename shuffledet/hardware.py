@@ -17,7 +17,9 @@ def pick_device(name: str | int = "auto") -> torch.device:
     name = str(name).strip().lower()
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    if "LOCAL_RANK" in os.environ and (name == "cuda" or "," in name):  # under torchrun, each rank takes its own
+    if "LOCAL_RANK" in os.environ and (
+        name == "cuda" or "," in name
+    ):  # under torchrun, each rank takes its own
         rank, listed = int(os.environ["LOCAL_RANK"]), name.split(",")
         name = str(rank) if name == "cuda" else listed[rank % len(listed)].strip()
     kind, _, index = (f"cuda:{name}" if name.isdecimal() else name).partition(":")
@@ -40,7 +42,9 @@ def pick_precision(name: str, device: torch.device) -> str:
     if name == "auto":
         if device.type == "cuda":
             return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
-        native = device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+        native = device.type == "cpu" and (
+            torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        )
         return "bf16" if native else "fp32"
     if name not in PRECISIONS:
         raise InputError(f"unknown precision '{name}'; {suggest(name, ['auto', *PRECISIONS])}")

@@ -1,0 +1,27 @@
+"""The command line. Nothing outside this package prints."""
+
+import signal
+import sys
+
+from shuffledet.errors import InputError, RunError
+
+
+def main() -> None:
+    from shuffledet.cli.commands import app
+    from shuffledet.cli.terminal import complain
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="shuffledet")
+    except InputError as error:
+        complain(str(error))
+        sys.exit(2)
+    except RunError as error:
+        complain(str(error))
+        sys.exit(1)
+    except OSError as error:  # such as a full disk
+        complain(f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error))
+        sys.exit(2 if isinstance(error, _WRONG_PATH) else 1)
+
+
+_WRONG_PATH = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError)

@@ -29,7 +29,12 @@ class ImageCache:
     """
 
     def __init__(
-        self, samples: Sequence[Sample], imgsz: int, device: torch.device, workers: int, keep: bool | None = None
+        self,
+        samples: Sequence[Sample],
+        imgsz: int,
+        device: torch.device,
+        workers: int,
+        keep: bool | None = None,
     ) -> None:
         self.samples, self.device = samples, device
         shapes = [fitted_shape(s.width, s.height, min(imgsz, max(s.width, s.height))) for s in samples]
@@ -59,8 +64,12 @@ class ImageCache:
             self._pixels = torch.empty(lengths.sum(), dtype=torch.int32, device=self.device)
             self.bitmaps.clear()
         for image in missing:
-            pixels, self.bitmaps[image] = self._pending.pop(image).result() if self._pool else self._decode(image)
-            self._pixels.narrow(0, self._starts[image], len(pixels)).copy_(pixels, non_blocking=pixels.is_pinned())
+            pixels, self.bitmaps[image] = (
+                self._pending.pop(image).result() if self._pool else self._decode(image)
+            )
+            self._pixels.narrow(0, self._starts[image], len(pixels)).copy_(
+                pixels, non_blocking=pixels.is_pinned()
+            )
         if self.keep:
             self._held.update(missing)
         return self._pixels, self._starts[images]

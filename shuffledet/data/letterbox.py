@@ -34,7 +34,9 @@ def usable_imgsz(imgsz: int, stride: int) -> int:
     if not 1 <= imgsz <= MAX_IMGSZ:
         raise InputError(f"--imgsz must be from 1 to {MAX_IMGSZ}, not {imgsz}")
     if imgsz % stride:
-        log.warning(f"--imgsz {imgsz} is not a multiple of the stride, {stride}: using {round_up(imgsz, stride)}")
+        log.warning(
+            f"--imgsz {imgsz} is not a multiple of the stride, {stride}: using {round_up(imgsz, stride)}"
+        )
     return round_up(imgsz, stride)
 
 

@@ -69,7 +69,9 @@ def _epoch_order(seed: int, epoch: int, images: int) -> np.ndarray:
 
 
 class Planner:
-    def __init__(self, cache: ImageCache, batch: int, seed: int, masks: bool, share: slice = slice(None)) -> None:
+    def __init__(
+        self, cache: ImageCache, batch: int, seed: int, masks: bool, share: slice = slice(None)
+    ) -> None:
         """`share` picks this process's canvases out of each batch."""
         self.cache, self.batch, self.seed, self.masks, self.share = cache, batch, seed, masks, share
         samples = cache.samples
@@ -77,7 +79,9 @@ class Planner:
         self.counts = np.array([np.count_nonzero(~s.ignored) for s in samples])
         self.firsts = self.counts.cumsum() - self.counts
         self.classes = np.concatenate([s.classes[~s.ignored] for s in samples])
-        self.corners = np.concatenate([s.boxes[~s.ignored].reshape(-1, 2, 2) / (s.width, s.height) for s in samples])
+        self.corners = np.concatenate(
+            [s.boxes[~s.ignored].reshape(-1, 2, 2) / (s.width, s.height) for s in samples]
+        )
         self.has_outlines = any(sample.outlines for sample in samples)
 
     def images(self, step: int, look: Look) -> tuple[np.ndarray, np.ndarray]:
@@ -114,7 +118,9 @@ class Planner:
         tile_frames = np.concatenate([centre - extent / 2, centre + extent / 2], axis=2)
 
         colours = colour_matrices(*(spread(3) * (look.hue, look.saturation, look.brightness)).T)
-        objects = self._objects(images.ravel(), tile_frames.reshape(-1, 2, 2), low.reshape(-1, 2), high.reshape(-1, 2))
+        objects = self._objects(
+            images.ravel(), tile_frames.reshape(-1, 2, 2), low.reshape(-1, 2), high.reshape(-1, 2)
+        )
         arrays = (starts, sizes, tile_frames, seams, colours, *objects)
         return Plan(pixels, *(_to_tensor(array, pixels.device) for array in arrays))
 
@@ -165,7 +171,7 @@ class Planner:
 def capacity(objects: int) -> int:
     """The next of 16, 24, 32, 48, 64 and so on: few enough shapes for a step to be captured for each."""
     power = 1 << max(objects - 1, 15).bit_length()
-    return power * 3 // 4 if 16 < power and objects <= power * 3 // 4 else power
+    return power * 3 // 4 if power > 16 and objects <= power * 3 // 4 else power
 
 
 def refit(boxes: np.ndarray, frames: np.ndarray, bitmaps: np.ndarray) -> np.ndarray:
@@ -176,7 +182,9 @@ def refit(boxes: np.ndarray, frames: np.ndarray, bitmaps: np.ndarray) -> np.ndar
     inside = high > low
     seen = (bitmaps > 32) & inside[:, None, :, 0] & inside[:, :, None, 1]
     used = np.stack([seen.any(axis=1), seen.any(axis=2)], axis=2)
-    return np.stack([np.where(used, low, boxes[:, 1:]).min(1), np.where(used, high, boxes[:, :1]).max(1)], axis=1)
+    return np.stack(
+        [np.where(used, low, boxes[:, 1:]).min(1), np.where(used, high, boxes[:, :1]).max(1)], axis=1
+    )
 
 
 def colour_matrices(hue: np.ndarray, saturation: np.ndarray, brightness: np.ndarray) -> np.ndarray:

@@ -57,8 +57,13 @@ class Detector:
         max_det: int = Filter.max_det,
     ) -> Prediction:
         """Find the objects in a path, a Pillow image or an RGB array."""
-        picture = load_picture(image, self.pick_imgsz(imgsz))
-        (found,) = self.detect([picture], Filter(conf, iou, max_det, self.pick_classes(classes)))
+        return self.find(
+            image, self.pick_imgsz(imgsz), Filter(conf, iou, max_det, self.pick_classes(classes))
+        )
+
+    def find(self, image: Source, imgsz: int, keep: Filter) -> Prediction:
+        picture = load_picture(image, imgsz)
+        (found,) = self.detect([picture], keep)
         file = str(image) if isinstance(image, str | Path) else None
         return Prediction.of(found, self.names, file, picture.width, picture.height)
 
@@ -72,8 +77,12 @@ class Detector:
         chosen = []
         for wanted in [classes] if isinstance(classes, str | int) else classes:
             named = [index for index, name in enumerate(self.names) if name == wanted]
+            if not named and "," in str(wanted):
+                named = self.pick_classes(part.strip() for part in str(wanted).split(",")) or []
             if not named and not (str(wanted).isdecimal() and int(wanted) < len(self.names)):
-                raise InputError(f"--classes: the model has no class '{wanted}'; {suggest(wanted, self.names)}")
+                raise InputError(
+                    f"--classes: the model has no class '{wanted}'; {suggest(wanted, self.names)}"
+                )
             chosen += named or [int(wanted)]
         return chosen
 
@@ -88,7 +97,9 @@ class Detector:
     def preprocess(self, pictures: Sequence[Picture]) -> Tensor:
         return letterbox(pictures, self.canvas(pictures[0]), self.engine.device)
 
-    def postprocess(self, proposals: Proposals, pictures: Sequence[Picture], keep: Filter) -> Iterator[Detections]:
+    def postprocess(
+        self, proposals: Proposals, pictures: Sequence[Picture], keep: Filter
+    ) -> Iterator[Detections]:
         scores = proposals.scores
         passing = scores > keep.conf
         if not keep.multi_label:
@@ -106,20 +117,26 @@ class Detector:
             kept = suppress(proposals.boxes[cells], scores[cells, classes], classes, keep.iou, keep.max_det)
             yield self._to_image(proposals, slot, cells[kept], classes[kept], picture)
 
-    def _to_image(self, proposals: Proposals, slot: int, cells: Tensor, classes: Tensor, picture: Picture) -> Detections:
+    def _to_image(
+        self, proposals: Proposals, slot: int, cells: Tensor, classes: Tensor, picture: Picture
+    ) -> Detections:
         """Undo the letterbox."""
         canvas, size = self.canvas(picture), (picture.width, picture.height)
         margin = np.array(margins(picture, canvas)[::-1])
         zoom = np.array(picture.pixels.shape[1::-1]) / size
         corners = proposals.boxes[cells].cpu().numpy().reshape(-1, 2, 2)
         boxes = ((corners - margin) / zoom).clip(0, size).reshape(-1, 4)
-        found = Detections(boxes, proposals.scores[cells, classes].cpu().numpy().astype(float), classes.cpu().numpy())
+        found = Detections(
+            boxes, proposals.scores[cells, classes].cpu().numpy().astype(float), classes.cpu().numpy()
+        )
         if proposals.prototypes is None or proposals.coefficients is None:
             return replace(found, masks=[] if self.engine.has_masks else None)
         prototypes = proposals.prototypes[slot].permute(1, 2, 0).contiguous().cpu().numpy()
         shrink = len(prototypes) / canvas[0]
         coefficients = proposals.coefficients[cells].cpu().numpy()
-        return replace(found, masks=encode_masks(coefficients, prototypes, boxes, size, zoom * shrink, margin * shrink))
+        return replace(
+            found, masks=encode_masks(coefficients, prototypes, boxes, size, zoom * shrink, margin * shrink)
+        )
 
 
 def load(

@@ -42,7 +42,9 @@ class Engine(Protocol):
 class TorchEngine:
     def __init__(self, model: Model, device: torch.device, precision: str = "fp32") -> None:
         dtype = PRECISIONS[precision]
-        self.network = fuse(model.network, PackedConv if can_pack(device, dtype) else FusedConv, dtype).to(device)
+        self.network = fuse(model.network, PackedConv if can_pack(device, dtype) else FusedConv, dtype).to(
+            device
+        )
         self.names, self.imgsz, self.device, self.precision = model.names, model.imgsz, device, precision
         self.stride, self.has_masks = self.network.stride, self.network.has_masks
 
@@ -58,18 +60,25 @@ class TorchEngine:
             scores = head.classify(maps).float().sigmoid()
             confident = scores.amax(dim=2) > confidence
             by_level = confident.split([x.shape[2] * x.shape[3] for x in maps], dim=1)
-            places = [mask.unflatten(1, x.shape[2:]).nonzero() for mask, x in zip(by_level, maps, strict=True)]
+            places = [
+                mask.unflatten(1, x.shape[2:]).nonzero() for mask, x in zip(by_level, maps, strict=True)
+            ]
 
             def at_places(branches: Any) -> Tensor:
                 return torch.cat(list(map(branch_at, branches, maps, places))).float()
 
             side_logits, coefficients, prototypes = at_places(head.box_branches), None, None
             if isinstance(head, Segment) and len(side_logits):
-                coefficients, prototypes = at_places(head.coefficient_branches), head.prototypes(maps[0]).float()
+                coefficients, prototypes = (
+                    at_places(head.coefficient_branches),
+                    head.prototypes(maps[0]).float(),
+                )
 
         owners, cells = _number_cells(places, maps)
         grid = cell_grid(images.shape[2:], head.strides, self.device)
-        return Proposals(owners, scores[owners, cells], decode_boxes(side_logits, grid[cells]), coefficients, prototypes)
+        return Proposals(
+            owners, scores[owners, cells], decode_boxes(side_logits, grid[cells]), coefficients, prototypes
+        )
 
 
 def _number_cells(places: Sequence[Tensor], maps: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -106,5 +115,7 @@ def branch_at(branch: Any, x: Tensor, places: Tensor) -> Tensor:
 
     numbers, on_map = neighbours(places)
     needed, slots = numbers.unique(return_inverse=True)
-    hidden = convolve(first, x.permute(0, 2, 3, 1).flatten(0, 2), *neighbours(needed[:, None] // strides % limits))
+    hidden = convolve(
+        first, x.permute(0, 2, 3, 1).flatten(0, 2), *neighbours(needed[:, None] // strides % limits)
+    )
     return F.linear(convolve(second, hidden, slots, on_map), linear.weight.flatten(1), linear.bias)

@@ -17,7 +17,12 @@ class FusedConv(nn.Module):
         gain = norm.weight * torch.rsqrt(norm.get_buffer("running_var") + norm.eps)
         self.weight = nn.Parameter(conv.weight * gain[:, None, None, None])
         self.bias = nn.Parameter(norm.bias - norm.get_buffer("running_mean") * gain)
-        self.stride, self.padding, self.dilation, self.groups = conv.stride, conv.padding, conv.dilation, conv.groups
+        self.stride, self.padding, self.dilation, self.groups = (
+            conv.stride,
+            conv.padding,
+            conv.dilation,
+            conv.groups,
+        )
         self.activate = block.activate
 
     def forward(self, x: Tensor) -> Tensor:
@@ -42,7 +47,9 @@ class PackedConv(FusedConv):
 def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
     if device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return False
-    supported = dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    supported = dtype == torch.float32 or (
+        dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
     return supported and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 

@@ -24,7 +24,10 @@ def encode_masks(
     across = _Stretch(width, prototypes.shape[1], zoom[0], offset[0])
     down = _Stretch(height, prototypes.shape[0], zoom[1], offset[1])
     runs = []
-    for weights, (left, top, right, bottom) in zip(coefficients, np.round(boxes).astype(int).tolist(), strict=True):
+    inner = np.concatenate(
+        [np.ceil(boxes[:, :2]), np.floor(boxes[:, 2:])], axis=1
+    )  # the pixels wholly inside
+    for weights, (left, top, right, bottom) in zip(coefficients, inner.astype(int).tolist(), strict=True):
         counts = [width * height]
         if right > left and bottom > top:
             (columns, widen), (rows, heighten) = across.part(left, right), down.part(top, bottom)

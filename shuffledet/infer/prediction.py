@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pycocotools.mask
 
+from shuffledet.data.masks import decode
 from shuffledet.structures import Detections, Rle
 
 
@@ -21,7 +21,7 @@ class Detection:
     @property
     def mask(self) -> np.ndarray | None:
         """(height, width) booleans, at the image's own size."""
-        return None if self.segmentation is None else pycocotools.mask.decode(self.segmentation).view(bool)
+        return None if self.segmentation is None else decode(self.segmentation)
 
     def to_json(self) -> dict[str, Any]:
         fields = {"name": self.name, "class": self.class_index, "score": self.score, "box": list(self.box)}
@@ -40,11 +40,19 @@ class Prediction:
 
     @classmethod
     def of(
-        cls, found: Detections, names: Sequence[str], file: str | None, width: int, height: int, frame: int | None = None
+        cls,
+        found: Detections,
+        names: Sequence[str],
+        file: str | None,
+        width: int,
+        height: int,
+        frame: int | None = None,
     ) -> "Prediction":
         masks: Sequence[Rle | None] = found.masks or [None] * len(found.boxes)
         rows = zip(found.classes.tolist(), found.scores.tolist(), found.boxes.tolist(), masks, strict=True)
-        detections = [Detection(names[index], index, score, tuple(box), mask) for index, score, box, mask in rows]
+        detections = [
+            Detection(names[index], index, score, tuple(box), mask) for index, score, box, mask in rows
+        ]
         return cls(file, width, height, detections, frame)
 
     @property

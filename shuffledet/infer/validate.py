@@ -12,12 +12,11 @@ import torch
 from shuffledet.data.cache import fits
 from shuffledet.data.letterbox import Picture, fitted_shape, load_picture
 from shuffledet.errors import InputError
-from shuffledet.notes import log
 from shuffledet.hardware import memory_advice
 from shuffledet.infer.detector import Detector, Filter
 from shuffledet.metrics.scores import COCO_CAP, detection_cap
+from shuffledet.notes import log
 from shuffledet.structures import Detections, Sample
-
 
 
 def scoring_filter(samples: Sequence[Sample], max_det: int | None = None) -> Filter:
@@ -41,15 +40,21 @@ class Validator:
         # An image is padded for its own shape alone, so its detections do not depend on the batch size.
         by_canvas = defaultdict(list)
         for index, sample in enumerate(self.samples):
-            by_canvas[detector.engine.canvas(*fitted_shape(sample.width, sample.height, self.imgsz))].append(index)
-        batches = [same[i : i + self.batch] for same in by_canvas.values() for i in range(0, len(same), self.batch)]
+            by_canvas[detector.engine.canvas(*fitted_shape(sample.width, sample.height, self.imgsz))].append(
+                index
+            )
+        batches = [
+            same[i : i + self.batch] for same in by_canvas.values() for i in range(0, len(same), self.batch)
+        ]
 
         found: dict[int, Detections] = {}
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool, memory_advice(self.batch):
             for batch, following in zip(batches, [*batches[1:], []], strict=False):
                 for index in batch + following:
                     if index not in self._pictures:
-                        self._pictures[index] = pool.submit(load_picture, self.samples[index].file, self.imgsz)
+                        self._pictures[index] = pool.submit(
+                            load_picture, self.samples[index].file, self.imgsz
+                        )
                 take = self._pictures.__getitem__ if self.reuse else self._pictures.pop
                 pictures = [take(index).result() for index in batch]
                 found.update(zip(batch, detector.detect(pictures, keep), strict=True))

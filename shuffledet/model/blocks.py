@@ -42,7 +42,13 @@ class DWConv(Conv):
     """A depthwise Conv: each channel is filtered alone."""
 
     def __init__(
-        self, inputs: int, outputs: int, kernel: int = 1, stride: int = 1, dilation: int = 1, activate: bool = True
+        self,
+        inputs: int,
+        outputs: int,
+        kernel: int = 1,
+        stride: int = 1,
+        dilation: int = 1,
+        activate: bool = True,
     ) -> None:
         super().__init__(inputs, outputs, kernel, stride, None, math.gcd(inputs, outputs), dilation, activate)
 

@@ -70,7 +70,12 @@ def last_layers(branches: nn.ModuleList) -> list[nn.Conv2d]:
 @register("head")
 class Detect(nn.Module):
     def __init__(
-        self, levels: Sequence[Level], classes: int, *, depthwise: bool = False, class_width: int | None = None
+        self,
+        levels: Sequence[Level],
+        classes: int,
+        *,
+        depthwise: bool = False,
+        class_width: int | None = None,
     ) -> None:
         super().__init__()
         self.strides = [level.stride for level in levels]
@@ -126,7 +131,9 @@ class Segment(Detect):
     ) -> None:
         super().__init__(levels, classes, depthwise=depthwise, class_width=class_width)
         branch_width, hidden = max(levels[0].width // 4, prototypes), scale_width(hidden)
-        self.coefficient_branches = nn.ModuleList(plain_branch(x.width, branch_width, prototypes) for x in levels)
+        self.coefficient_branches = nn.ModuleList(
+            plain_branch(x.width, branch_width, prototypes) for x in levels
+        )
         self.prototypes = Prototypes(levels[0].width, hidden, prototypes)
 
     def forward(self, maps: Sequence[Tensor]) -> HeadOutput:

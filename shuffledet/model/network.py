@@ -64,7 +64,9 @@ class Network(nn.Module):
     def stages(self) -> list[tuple[int, bool, nn.Module]]:
         """In the order that they run: a row's number, whether `--attention` added the module, and the module."""
         added = [(int(number), True, module) for number, module in self.attention.items()]
-        return sorted([(number, False, row) for number, row in enumerate(self.rows)] + added, key=lambda s: s[:2])
+        return sorted(
+            [(number, False, row) for number, row in enumerate(self.rows)] + added, key=lambda s: s[:2]
+        )
 
     def features(self, images: Tensor) -> list[Tensor]:
         """The maps that the head reads, for (batch, 3, height, width) RGB images from 0 to 1."""
@@ -95,7 +97,9 @@ class Network(nn.Module):
         if (kind == "head") != (number == len(self.spec.rows) - 1):
             raise ValueError("the last row, and no other, must be a head such as Detect or Segment")
         if kind != "head" and (kind == "join") != (len(inputs) > 1):
-            raise ValueError(f"it must read {'several rows' if kind == 'join' else 'one row'}, not {row.sources}")
+            raise ValueError(
+                f"it must read {'several rows' if kind == 'join' else 'one row'}, not {row.sources}"
+            )
         if kind == "join" and len({level.stride for level in inputs}) > 1:
             raise ValueError(f"rows {row.sources} have unlike strides, {[level.stride for level in inputs]}")
 
@@ -145,7 +149,9 @@ def _probe(module: nn.Module, inputs: Sequence[Level], keeps_shape: bool) -> Lev
     maps = [torch.zeros(1, x.width, _PROBE // x.stride, _PROBE // x.stride) for x in inputs]
     output = module.eval()(maps if len(maps) > 1 else maps[0])
     if keeps_shape and getattr(output, "shape", None) != maps[0].shape:
-        raise ValueError(f"an attention module must return a map of its input's shape, {tuple(maps[0].shape)}")
+        raise ValueError(
+            f"an attention module must return a map of its input's shape, {tuple(maps[0].shape)}"
+        )
     _, width, side, _ = output.shape
     if side > _PROBE or _PROBE % side:
         raise ValueError(f"its stride, {_PROBE / side:.3g}, is not a power of two from 1 to {_PROBE}")

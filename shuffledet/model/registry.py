@@ -77,7 +77,9 @@ def register(kind: Kind, name: str = "", flag: str = "") -> Callable[[Module], M
 
 def find_block(name: str) -> Block:
     if name not in BLOCKS:
-        raise ValueError(f"unknown block; {suggest(name, BLOCKS)} (a module of your own needs --plugin FILE.py)")
+        raise ValueError(
+            f"unknown block; {suggest(name, BLOCKS)} (a module of your own needs --plugin FILE.py)"
+        )
     return BLOCKS[name]
 
 

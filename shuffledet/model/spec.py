@@ -21,7 +21,9 @@ _FAMILIES = {
     "yolov8{}-seg": ("yolov8", ["Segment", ["nc", 32, 256]]),
     "yolo11{}-seg": ("yolo11", ["Segment", ["nc", 32, 256]]),
 }
-BUILTIN_MODELS = {name.format(scale): (*entry, scale) for name, entry in _FAMILIES.items() for scale in "nsmlx"}
+BUILTIN_MODELS = {
+    name.format(scale): (*entry, scale) for name, entry in _FAMILIES.items() for scale in "nsmlx"
+}
 _KEYS = ["nc", "scales", "scale", "depth_multiple", "width_multiple", "backbone", "head", "ch", "channels"]
 
 
@@ -73,7 +75,9 @@ def read_spec(model: str | Path, scale: str | None = None) -> ModelSpec:
         name = re.sub(r"(?<=\d)[nsmlx]?(?=-seg$|$)", scale, name, count=1)
     if name not in BUILTIN_MODELS:
         hint = "" if path.suffix else f"; {suggest(name, BUILTIN_MODELS)}"
-        raise InputError(f"{model}: no such file or built-in model{f' at scale {scale}' if scale else ''}{hint}")
+        raise InputError(
+            f"{model}: no such file or built-in model{f' at scale {scale}' if scale else ''}{hint}"
+        )
     file, head, scale = BUILTIN_MODELS[name]
     content = read_yaml(_BUILTIN / f"{file}.yaml")
     if head:

@@ -89,7 +89,14 @@ def bench(
     def workload(name: str, variant: str | None) -> Workload:
         title = name if variant in (None, "none") else f"{name}+{variant}"
         if mode != "infer":
-            flags = {"model": name, "attention": variant, "scale": scale, "nc": nc, "imgsz": imgsz, "batch": batch}
+            flags = {
+                "model": name,
+                "attention": variant,
+                "scale": scale,
+                "nc": nc,
+                "imgsz": imgsz,
+                "batch": batch,
+            }
             flags |= {"data": str(data or "shapes"), "device": device, "precision": precision}
             return training(gather_settings(None, flags), data_only=mode == "data")._replace(name=title)
         number_format = pick_precision(precision or "fp32", chosen)
@@ -106,7 +113,11 @@ def bench(
 
 
 def measure(
-    workloads: Sequence[Workload], device: torch.device, runs: int | None = None, warmup: int = 3, layers: bool = False
+    workloads: Sequence[Workload],
+    device: torch.device,
+    runs: int | None = None,
+    warmup: int = 3,
+    layers: bool = False,
 ) -> list[Timing]:
     memory = []
     for workload in workloads:
@@ -116,7 +127,10 @@ def measure(
 
     # Models take turns, so that a machine that warms up or slows down does so for all of them.
     clocks = [Clock(device) for _ in workloads]
-    turns, deadline = list(zip(workloads, clocks, strict=True)), time.monotonic() + SECONDS_PER_MODEL * len(workloads)
+    turns, deadline = (
+        list(zip(workloads, clocks, strict=True)),
+        time.monotonic() + SECONDS_PER_MODEL * len(workloads),
+    )
     for done in range(runs or MAX_RUNS):
         if not runs and done >= MIN_RUNS and time.monotonic() > deadline:
             break

@@ -49,7 +49,9 @@ class Clock:
         self.synchronise()
         self.times["call"].append((time.perf_counter() - began) * 1000)
         for name, start, end in self._spans:
-            self.times[name].append(start.elapsed_time(end) if self.device.type == "cuda" else (end - start) * 1000)
+            self.times[name].append(
+                start.elapsed_time(end) if self.device.type == "cuda" else (end - start) * 1000
+            )
         self._spans.clear()
 
     def synchronise(self) -> None:

@@ -72,10 +72,16 @@ def summarise(network: Network, imgsz: int) -> Summary:
         shapes = [(1, level.width, imgsz // level.stride, imgsz // level.stride) for level in levels]
         kind = "attention" if added else find_block(row.block).kind
         output, flops = _count(module, shapes, kind)
-        shape = [sum(x.shape[2] for x in output[:3] if x is not None), output[0].shape[1]] if kind == "head" else list(output.shape[1:])
+        shape = (
+            [sum(x.shape[2] for x in output[:3] if x is not None), output[0].shape[1]]
+            if kind == "head"
+            else list(output.shape[1:])
+        )
         block, repeats = (type(module).__name__, 1) if added else (row.block, row.repeats)
         size = sum(p.numel() for p in module.parameters())
-        layers.append(Layer(number, sources, block, repeats, shape, size, flops / 1e9, kind == "attention", added))
+        layers.append(
+            Layer(number, sources, block, repeats, shape, size, flops / 1e9, kind == "attention", added)
+        )
     return Summary(
         model=spec.title,
         imgsz=imgsz,

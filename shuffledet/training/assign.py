@@ -58,14 +58,18 @@ def assign(output: HeadOutput, batch: Batch, grid: Tensor, strides: Sequence[int
 
     # The floors let an object that no cell has found yet still teach some.
     overlap = complete_iou(pick(decode_boxes(output.side_logits, grid), cells), boxes).clamp(min=0.02)
-    score = output.class_logits.take(cells * classes + batch.classes[:, None]).float().sigmoid().clamp(min=1e-9)
+    score = (
+        output.class_logits.take(cells * classes + batch.classes[:, None]).float().sigmoid().clamp(min=1e-9)
+    )
     rank, best = (score.sqrt() * overlap**6 * usable).topk(POSITIVES, dim=1)
     cells, overlap, chosen = cells.gather(1, best), overlap.gather(1, best), rank > 0
 
     # A cell claimed twice goes to the object that it overlaps most; the object's number settles a tie.
     numbers = torch.arange(len(cells), device=cells.device)[:, None]
     claims = ((overlap * 2**20).long() * len(cells) + numbers) * chosen
-    strongest = claims.new_zeros(images * cells_per_image).scatter_reduce_(0, cells.flatten(), claims.flatten(), "amax")
+    strongest = claims.new_zeros(images * cells_per_image).scatter_reduce_(
+        0, cells.flatten(), claims.flatten(), "amax"
+    )
     chosen &= claims == strongest[cells]
 
     rank, overlap = rank * chosen, overlap * chosen

@@ -1,7 +1,6 @@
 """The run folder. Every file in it is written whole or not at all."""
 
 import csv
-import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,15 +16,6 @@ COLUMNS = (
     *("epoch", "seconds", "lr", "box_loss", "class_loss", "dfl_loss", "mask_loss"),
     *("box_map", "box_map50", "mask_map", "mask_map50"),
 )
-
-
-def new_folder(name: str) -> Path:
-    """The first free one of runs/NAME, runs/NAME-2 and so on."""
-    for number in itertools.count(1):
-        path = Path("runs") / (name if number == 1 else f"{name}-{number}")
-        if not path.exists():
-            break
-    return path
 
 
 @contextmanager

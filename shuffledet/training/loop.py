@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from shuffledet.data.cache import ImageCache
 from shuffledet.data.plan import Plan, Planner, canvas_shape
@@ -17,6 +18,7 @@ from shuffledet.infer.detector import Detector
 from shuffledet.infer.engine import TorchEngine
 from shuffledet.infer.validate import Validator, scoring_filter
 from shuffledet.metrics.scores import Evaluation, score
+from shuffledet.notes import log
 from shuffledet.structures import Detections
 from shuffledet.training.folder import RunFolder
 from shuffledet.training.loss import LOSSES
@@ -27,6 +29,7 @@ from shuffledet.training.step import Step
 from shuffledet.weights.checkpoint import Model, save_checkpoint
 
 MAX_FAILURES = 10  # non-finite steps in a row
+NORM_MOMENTUM = 0.1
 SAVE_INTERVAL = 600  # seconds; an epoch that takes longer is also saved on the way
 
 
@@ -63,7 +66,9 @@ class Loop:
         self.job, self.record, self.ranks = job, record, ranks
         self.batch, self.epochs, imgsz = settings.batch or 1, settings.epochs or 0, job.model.imgsz
         if self.batch < ranks.count:
-            raise InputError(f"--batch {self.batch} is the total, so it cannot be shared among {ranks.count} ranks")
+            raise InputError(
+                f"--batch {self.batch} is the total, so it cannot be shared among {ranks.count} ranks"
+            )
         freeze(network, settings.freeze)
         self.step = Step(network, settings, record.fresh, ranks)
         self.average = Model(self.step.average, job.model.names, imgsz)
@@ -77,6 +82,11 @@ class Loop:
         self.keep = scoring_filter(val)
         self.outcomes: dict[int | None, Outcome] = {}  # of the best epoch and the latest
         self._rates = torch.zeros(2, device=job.device)
+        self._origin = time.monotonic()
+        norms = (
+            (name, module) for name, module in network.named_modules() if isinstance(module, nn.BatchNorm2d)
+        )
+        self._fresh_norms = [norm for name, norm in norms if f"{name}.weight" in record.fresh]
 
     def run(self, folder: RunFolder, started: float, on_progress: Callable[[Progress], None]) -> None:
         """Train to the end. `started` is the clock's reading when this process took up the run."""
@@ -99,7 +109,8 @@ class Loop:
                     self.save(folder)
                     saved = time.monotonic()
                 if interrupted.is_set():
-                    raise KeyboardInterrupt(f"continue with: shuffledet train --resume {folder.path}")
+                    log.warning(f"stopped; continue with: shuffledet train --resume {folder.path}")
+                    raise KeyboardInterrupt
         if not record.history:  # --epochs 0
             self.end_epoch(0, {}, folder)
             self.save(folder)
@@ -114,13 +125,21 @@ class Loop:
 
     def take_step(self, number: int, plan: Plan, shape: tuple[int, int]) -> None:
         seed_generators(self.job.device, self.job.settings.seed, number)
+        for (
+            norm
+        ) in self._fresh_norms:  # a plain mean at first, or the made-up starting statistics would linger
+            norm.momentum = max(1 / (number + 1), NORM_MOMENTUM)
         self._rates[0].fill_(self.schedule.lr(number))
         self._rates[1].fill_(self.schedule.uptake(number))
         self.step(plan, shape, *self._rates)
 
     def end_epoch(self, epoch: int, losses: dict[str, float], folder: RunFolder) -> dict[str, Any]:
         record = self.record
-        row: dict[str, Any] = {"epoch": epoch, "lr": self.schedule.lr(record.step - 1) if epoch else None, **losses}
+        row: dict[str, Any] = {
+            "epoch": epoch,
+            "lr": self.schedule.lr(record.step - 1) if epoch else None,
+            **losses,
+        }
         if epoch == self.epochs or epoch % (self.job.settings.val_every or 1) == 0:
             outcome = self.validate(self.average)
             fitness = 0.0
@@ -132,7 +151,9 @@ class Loop:
                 record.best_epoch, record.best_fitness = epoch, fitness
                 if self.ranks.leads:
                     save_checkpoint(folder.best, self.average)
-            self.outcomes = {e: o for e, o in self.outcomes.items() if e == record.best_epoch} | {epoch: outcome}
+            self.outcomes = {e: o for e, o in self.outcomes.items() if e == record.best_epoch} | {
+                epoch: outcome
+            }
         record.history.append(row | {"seconds": round(time.monotonic() - self._origin, 3)})
         self.step.totals.zero_()
         return record.history[-1]
@@ -147,13 +168,17 @@ class Loop:
         # In the middle of a run of failures, the checkpoint on disk is the last good one.
         if self.ranks.leads and (finished or self.step.failures < 2):
             self.record.seconds = time.monotonic() - self._origin
-            save_checkpoint(folder.last, self.average, asdict(self.record), None if finished else self.step.state())
+            save_checkpoint(
+                folder.last, self.average, asdict(self.record), None if finished else self.step.state()
+            )
             folder.write_metrics(self.record.history)
 
     def _read_losses(self, folder: RunFolder) -> dict[str, float]:
         if (failures := int(self.step.failures)) >= min(MAX_FAILURES, max(self.schedule.steps // 2, 2)):
             kept = f"; the last good checkpoint is {folder.last}" if folder.last.exists() else ""
-            raise RunError(f"{failures} steps in a row were not finite; try a lower --lr, or check your module{kept}")
+            raise RunError(
+                f"{failures} steps in a row were not finite; try a lower --lr, or check your module{kept}"
+            )
         *totals, steps = self.step.totals.tolist()
         names = LOSSES if self.step.network.has_masks else LOSSES[:-1]
         return {name: total / steps for name, total in zip(names, totals, strict=False) if steps}
@@ -161,7 +186,9 @@ class Loop:
 
 def seed_generators(device: torch.device, seed: int, step: int) -> None:
     """So that dropout in a user's module is a function of the step, too."""
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    generator = (
+        torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    )
     generator.manual_seed(hash((seed, step)) % 2**32)
 
 

@@ -28,7 +28,11 @@ def compute_losses(output: HeadOutput, batch: Batch, strides: Sequence[int], ran
     own_logits = class_logits.flatten().index_select(0, own_class.flatten())
     class_loss = F.softplus(class_logits).sum() - own_logits @ targets.flatten()
 
-    side_logits, places, boxes = pick(output.side_logits, cells).float(), grid[cells % len(grid)], batch.boxes[:, None]
+    side_logits, places, boxes = (
+        pick(output.side_logits, cells).float(),
+        grid[cells % len(grid)],
+        batch.boxes[:, None],
+    )
     box_loss = ((1 - complete_iou(decode_boxes(side_logits, places), boxes)) * targets).sum()
     dfl_loss = (distribution_focal_loss(side_logits, places, boxes) * targets).sum()
 
@@ -37,7 +41,9 @@ def compute_losses(output: HeadOutput, batch: Batch, strides: Sequence[int], ran
         logits = pick(output.coefficients, cells).float() @ prototypes_in_boxes(output.prototypes, batch)
         errors = F.softplus(logits) - batch.masks[:, None] * logits
         mask_loss = (errors.mean(dim=2) * positive).sum()
-    return torch.stack([box_loss / total_score, class_loss / total_score, dfl_loss / total_score, mask_loss / positives])
+    return torch.stack(
+        [box_loss / total_score, class_loss / total_score, dfl_loss / total_score, mask_loss / positives]
+    )
 
 
 def distribution_focal_loss(side_logits: Tensor, places: Tensor, boxes: Tensor) -> Tensor:

@@ -13,6 +13,10 @@ from torch import Tensor, nn
 ADAM_RATE = 0.5  # of Muon's
 MOMENTUM, VARIANCE_MEMORY = 0.9, 0.99
 MAX_GRADIENT_NORM = 10.0
+MAX_ROWS = 128
+# a·σ + b·σ³ + c·σ⁵, each the closest to 1 on the range that the one before leaves. Together they take
+# every σ from 0.01 to 1 to within 0.28 of 1.
+_POLYNOMIALS = ((8.0172, -22.941, 16.6113), (3.6119, -2.6521, 0.5123), (2.661, -1.9451, 0.4357))
 
 
 class Layout:
@@ -32,7 +36,9 @@ class Layout:
 
     def views(self, vector: Tensor) -> dict[str, Tensor]:
         return {
-            name: vector.as_strided(tensor.shape, tensor.stride(), vector.storage_offset() + self.starts[name])
+            name: vector.as_strided(
+                tensor.shape, tensor.stride(), vector.storage_offset() + self.starts[name]
+            )
             for name, tensor in self.tensors.items()
         }
 
@@ -44,23 +50,30 @@ class Layout:
         return vector
 
 
-def orthogonalise(matrices: Tensor, steps: int = 5) -> Tensor:
-    """Bring every singular value of (count, rows, columns) matrices near 1, by Newton-Schulz iteration.
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Bring the singular values of (count, rows, columns) matrices near 1, by Newton-Schulz iteration.
 
     Each step multiplies X by a polynomial of X·Xᵀ. A convolution's matrix is up to nine times as wide as it
     is tall, so the steps are gathered in a small square factor, and X itself is touched only twice.
     """
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalise(matrices.mT, steps).mT
-    matrices = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-12)
+        return orthogonalise(matrices.mT).mT
     gram = matrices @ matrices.mT
-    for step in range(steps):
-        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
-        polynomial.diagonal(dim1=1, dim2=2).add_(3.4445)
-        factor: Tensor = polynomial @ factor if step else polynomial  # noqa: F821
-        if step < steps - 1:
+    bound = torch.linalg.vector_norm(gram, dim=(1, 2), keepdim=True) + 1e-20  # on its largest eigenvalue
+    gram, factor = gram / bound, None
+    for step, (a, b, c) in enumerate(_POLYNOMIALS, start=1):
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        polynomial.diagonal(dim1=1, dim2=2).add_(a)
+        factor = polynomial * bound.rsqrt() if factor is None else polynomial @ factor
+        if step < len(_POLYNOMIALS):
             gram = polynomial @ gram @ polynomial
-    return factor @ matrices
+    return factor @ matrices  # type: ignore[operator]
+
+
+def bands(weight: Tensor) -> tuple[int, int, int]:
+    """A convolution's weight as (count, rows, columns) matrices. Their cost is cubic, so tall ones are cut up."""
+    count = next(n for n in range(1, len(weight) + 1) if len(weight) % n == 0 and len(weight) <= n * MAX_ROWS)
+    return count, len(weight) // count, weight[0].numel()
 
 
 class Optimizer:
@@ -79,11 +92,8 @@ class Optimizer:
             for name, module in network.named_modules()
             if isinstance(module, nn.Conv2d) and module.bias is None and module.groups == 1
         ]
-
-        def matrix_shape(name: str) -> tuple[int, int]:
-            return len(parameters[name]), parameters[name][0].numel()
-
-        matrices = sorted((name for name in hidden if muon and name in parameters), key=matrix_shape)
+        shapes = {name: bands(parameters[name]) for name in hidden if muon and name in parameters}
+        matrices = sorted(shapes, key=shapes.__getitem__)
         self.layout = Layout({name: parameters[name] for name in matrices} | parameters)
         self.parameters = list(self.layout.tensors.values())
         self.weights = self.layout.adopt(network, self.parameters[0].new_zeros(self.layout.length))
@@ -99,18 +109,21 @@ class Optimizer:
 
         for name, rate in self.layout.views(self.rates).items():
             if name in matrices:
-                rows, columns = matrix_shape(name)
+                _, rows, columns = shapes[name]
                 rate.fill_(max(1, rows / columns) ** 0.5)
             else:
                 rate.fill_(ADAM_RATE if muon else 1.0)
-                self.decayed.narrow(0, self.layout.starts[name] - self.muon.stop, rate.numel()).fill_(rate.ndim > 1)
+                self.decayed.narrow(0, self.layout.starts[name] - self.muon.stop, rate.numel()).fill_(
+                    rate.ndim > 1
+                )
             rate.mul_(boost if name in boosted else 1.0)
 
         self.stacks = []  # matrices of one shape lie side by side, and are orthogonalised together
-        for (rows, columns), group in groupby(matrices, matrix_shape):
+        for (count, rows, columns), group in groupby(matrices, shapes.__getitem__):
             names = list(group)
             room, start = Layout.room(parameters[names[0]]), self.layout.starts[names[0]]
-            self.stacks.append(self.update.as_strided((len(names), rows, columns), (room, columns, 1), start))
+            strides = (room, rows * columns, columns, 1)
+            self.stacks.append(self.update.as_strided((len(names), count, rows, columns), strides, start))
 
     @torch.no_grad()
     def step(self, lr: Tensor) -> Tensor:
@@ -123,9 +136,11 @@ class Optimizer:
         self.momentum.lerp_(gradient, 1 - MOMENTUM)
 
         muon, adam = self.muon, self.adam
-        torch.lerp(gradient[muon], self.momentum[muon], MOMENTUM, out=self.update[muon])  # Nesterov's look ahead
+        torch.lerp(
+            gradient[muon], self.momentum[muon], MOMENTUM, out=self.update[muon]
+        )  # Nesterov's look ahead
         for stack in self.stacks:
-            stack.copy_(orthogonalise(stack))
+            stack.copy_(orthogonalise(stack.flatten(0, 1)).unflatten(0, stack.shape[:2]))
         self.update[muon].add_(self.weights[muon], alpha=self.weight_decay)
 
         variance = self.variance[adam].lerp_(gradient[adam].square(), 1 - VARIANCE_MEMORY)

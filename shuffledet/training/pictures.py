@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pycocotools.mask
 from PIL import Image
 
 from shuffledet.data.augment import MASK_POINTS, Batch
 from shuffledet.data.images import read_image
-from shuffledet.data.masks import to_rle
+from shuffledet.data.masks import encode, to_rle
 from shuffledet.drawing import draw, sheet
 from shuffledet.files import atomic_write
 from shuffledet.metrics.scores import Evaluation
@@ -27,7 +26,9 @@ def draw_batch(batch: Batch, names: Sequence[str], path: Path) -> None:
         own = batch.valid & (batch.owners == slot)
         boxes, masks = batch.boxes[own].cpu().numpy(), None
         if batch.masks is not None:
-            masks = [_paste(*pair, image.size) for pair in zip(batch.masks[own].cpu().numpy(), boxes, strict=True)]
+            masks = [
+                _paste(*pair, image.size) for pair in zip(batch.masks[own].cpu().numpy(), boxes, strict=True)
+            ]
         pictures.append(draw(image, boxes, batch.classes[own].cpu().numpy(), names, masks=masks))
     _save(sheet(pictures, columns=4), path)
 
@@ -37,8 +38,7 @@ def _paste(coverage: np.ndarray, box: np.ndarray, size: tuple[int, int]) -> Rle:
     patch = Image.fromarray(coverage.reshape(MASK_POINTS, MASK_POINTS))
     canvas = Image.new("F", size)
     canvas.paste(patch.resize((max(right - left, 1), max(bottom - top, 1))), (left, top))
-    encoded = pycocotools.mask.encode(np.asfortranarray(np.asarray(canvas) > 0.5))
-    return Rle(size=encoded["size"], counts=encoded["counts"].decode())
+    return encode(np.asarray(canvas) > 0.5)
 
 
 def draw_results(
@@ -60,11 +60,20 @@ def draw_results(
         sample, found = samples[index], detections[index]
         image, _ = read_image(sample.file)
         outlines = sample.outlines if found.masks is not None else None
-        truth = outlines and [outline and to_rle(outline, sample.width, sample.height) for outline in outlines]
+        truth = outlines and [
+            outline and to_rle(outline, sample.width, sample.height) for outline in outlines
+        ]
         shown = int((found.scores >= confidence).sum())
         pictures += [
             draw(image, sample.boxes, sample.classes, names, masks=truth),  # type: ignore[arg-type]
-            draw(image, found.boxes[:shown], found.classes[:shown], names, found.scores[:shown], found.masks and found.masks[:shown]),
+            draw(
+                image,
+                found.boxes[:shown],
+                found.classes[:shown],
+                names,
+                found.scores[:shown],
+                found.masks and found.masks[:shown],
+            ),
         ]
         captions += [f"truth: {sample.file.name}", f"predicted, from {confidence:.2f}"]
     _save(sheet(pictures, columns=4, captions=captions), folder / "predictions.jpg")

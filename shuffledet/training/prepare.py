@@ -34,12 +34,14 @@ class Job:
     dataset: Dataset
     model: Model
     device: torch.device
-    fresh: list[str]  # the parameters that start untrained among pretrained ones
+    fresh: list[str]  # the parameters that start untrained
 
 
 def prepare(settings: Settings) -> Job:
     if settings.data is None:
-        raise InputError("--data is missing: give a dataset's YAML, folder or COCO JSON, or `shapes` to try things out")
+        raise InputError(
+            "--data is missing: give a dataset's YAML, folder or COCO JSON, or `shapes` to try things out"
+        )
     device = pick_device(settings.device)
     load_plugins(settings.plugin)
     source, spec = _starting_point(settings)
@@ -61,7 +63,7 @@ def prepare(settings: Settings) -> Job:
     objects = np.bincount(np.concatenate([s.classes[~s.ignored] for s in samples]), minlength=spec.classes)
     cells = len(samples) * sum((model.imgsz // stride) ** 2 for stride in strides)
     network.head.expect(torch.from_numpy(2 * (objects + 1) / cells).clamp(max=0.1))
-    fresh: list[str] = []
+    fresh = [name for name, _ in network.named_parameters()]
     if source:
         transfer = Transfer(source, model)
         log.info(f"{settings.weights or settings.model}: {transfer}")
@@ -88,7 +90,9 @@ def read_data(data: str, spec: ModelSpec) -> Dataset:
     return dataset
 
 
-def _settle(settings: Settings, dataset: Dataset, model: Model, device: torch.device, pretrained: bool) -> Settings:
+def _settle(
+    settings: Settings, dataset: Dataset, model: Model, device: torch.device, pretrained: bool
+) -> Settings:
     images, val_images = len(dataset.splits["train"]), len(dataset.splits["val"])
     batch = settings.batch or (8 if images < 2000 else 16)  # a small set needs steps more than big batches
     steps = DEFAULT_STEPS // 3 if pretrained else DEFAULT_STEPS
@@ -100,6 +104,7 @@ def _settle(settings: Settings, dataset: Dataset, model: Model, device: torch.de
         "batch": batch,
         "epochs": epochs,
         "lr": round(SCRATCH_LR[settings.optimizer] * (FINE_TUNING_LR if pretrained else 1), 9),
+        "fresh_lr_factor": 1 / FINE_TUNING_LR if pretrained else 1.0,
         "start_size": 1.0 if pretrained else 0.5,
         "mirror": 0.0 if sided else 0.5,
         "val_every": max(round(10 * val_images / images), 1),  # about a twentieth of the time
@@ -117,9 +122,13 @@ def _settle(settings: Settings, dataset: Dataset, model: Model, device: torch.de
 
 def freeze(network: Network, rows: str) -> None:
     """Hold the first rows still: their weights, and their norm statistics too."""
-    count = {"none": 0, "backbone": network.spec.backbone_rows}.get(rows.lower(), int(rows) if rows.isdecimal() else -1)
+    count = {"none": 0, "backbone": network.spec.backbone_rows}.get(
+        rows.lower(), int(rows) if rows.isdecimal() else -1
+    )
     if not 0 <= count < len(network.rows):
-        raise InputError(f"--freeze {rows}: give `backbone`, or a number of rows up to {len(network.rows) - 1}")
+        raise InputError(
+            f"--freeze {rows}: give `backbone`, or a number of rows up to {len(network.rows) - 1}"
+        )
     network.rows[:count].eval().requires_grad_(False)
 
 
@@ -128,7 +137,9 @@ def fingerprint(dataset: Dataset) -> str:
     digest = hashlib.sha256(repr(dataset.names).encode())
     for split in ("train", "val"):
         for sample in dataset.splits[split]:
-            digest.update(repr((split, sample.id, sample.width, sample.height, sample.file.stat().st_size)).encode())
+            digest.update(
+                repr((split, sample.id, sample.width, sample.height, sample.file.stat().st_size)).encode()
+            )
             for array in (sample.boxes, sample.classes, sample.areas, sample.ignored):
                 digest.update(array.tobytes())
     return digest.hexdigest()[:16]

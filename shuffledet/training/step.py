@@ -20,11 +20,15 @@ class Step:
     def __init__(
         self, network: Network, settings: Settings, fresh: Collection[str] = (), ranks: Ranks = ALONE
     ) -> None:
-        """`fresh` names the parameters that start untrained among pretrained ones."""
+        """`fresh` names the parameters that start untrained."""
         self.network, self.precision, self.ranks = network, settings.precision, ranks
         self.average = copy.deepcopy(network).eval().requires_grad_(False)
         self.optimizer = Optimizer(
-            network, settings.optimizer == "muon", settings.weight_decay, fresh, settings.fresh_lr_factor
+            network,
+            settings.optimizer == "muon",
+            settings.weight_decay,
+            set(fresh),
+            settings.fresh_lr_factor or 1,
         )
         weights = self.optimizer.weights
         self.average_weights = self.optimizer.layout.adopt(self.average, torch.zeros_like(weights))
@@ -36,8 +40,12 @@ class Step:
         self.statistics = self.layout.adopt(network, weights.new_zeros(self.layout.length))
         self.average_statistics = self.layout.adopt(self.average, torch.zeros_like(self.statistics))
 
-        self.gains = weights.new_tensor([settings.box_gain, settings.class_gain, settings.dfl_gain, settings.mask_gain])
-        self.totals = weights.new_zeros(5)  # the four losses summed over this epoch's good steps, and their count
+        self.gains = weights.new_tensor(
+            [settings.box_gain, settings.class_gain, settings.dfl_gain, settings.mask_gain]
+        )
+        self.totals = weights.new_zeros(
+            5
+        )  # the four losses summed over this epoch's good steps, and their count
         self.failures = weights.new_zeros(())  # non-finite steps in a row
 
     def __call__(self, plan: Plan, shape: Sequence[int], lr: Tensor, uptake: Tensor) -> None:
@@ -47,7 +55,9 @@ class Step:
         with torch.no_grad():
             # Ranks agree on their mean change, so that any of them holds the whole state.
             change = self.ranks.sum(self.statistics - before) / self.ranks.count
-            self.optimizer.gradient[:1] += 0 * (change.sum() + losses.sum())  # a NaN in either spoils the step
+            self.optimizer.gradient[:1] += 0 * (
+                change.sum() + losses.sum()
+            )  # a NaN in either spoils the step
             finite = self.optimizer.step(lr)
             self.statistics.copy_(torch.where(finite, before + change, before))
             self.average_weights.lerp_(self.optimizer.weights, uptake)
@@ -73,10 +83,14 @@ class Step:
         groups = {
             "live": self.network.state_dict(),
             "momentum": optimizer.layout.views(optimizer.momentum),
-            "variance": {n: v for n, v in variances.items() if optimizer.layout.starts[n] >= optimizer.adam.start},
+            "variance": {
+                n: v for n, v in variances.items() if optimizer.layout.starts[n] >= optimizer.adam.start
+            },
             "counter": {"steps": optimizer.steps, "totals": self.totals, "failures": self.failures},
         }
-        return {f"{group}/{name}": tensor for group, tensors in groups.items() for name, tensor in tensors.items()}
+        return {
+            f"{group}/{name}": tensor for group, tensors in groups.items() for name, tensor in tensors.items()
+        }
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         for name, tensor in self.state().items():

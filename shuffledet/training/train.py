@@ -19,7 +19,8 @@ from shuffledet.hardware import describe, memory_advice, pick_device
 from shuffledet.metrics.scores import Evaluation
 from shuffledet.model.registry import load_plugins
 from shuffledet.notes import log
-from shuffledet.training.folder import RunFolder, locked, new_folder, write_text
+from shuffledet.runs import new_folder
+from shuffledet.training.folder import RunFolder, locked, write_text
 from shuffledet.training.loop import Loop, Progress, Record
 from shuffledet.training.pictures import draw_batch, draw_results
 from shuffledet.training.prepare import Job, fingerprint, prepare, read_data
@@ -110,7 +111,9 @@ def _resumed_settings(folder: RunFolder, given: Settings, ranks: Ranks) -> Setti
     for key, value in changes.items():
         if key == "out" and Path(value).resolve() != folder.path.resolve():
             raise InputError(f"--resume continues in {folder.path}, so --out {value} cannot be used")
-        if key not in CIRCUMSTANCES and dump_settings(saved.model_copy(update={key: value})) != dump_settings(saved):
+        if key not in CIRCUMSTANCES and dump_settings(saved.model_copy(update={key: value})) != dump_settings(
+            saved
+        ):
             raise InputError(
                 f"--resume continues a run as it was: its {key} is {getattr(saved, key)}, not {value}. "
                 f"To train further with other settings, start a new run with --weights {folder.last}"
@@ -123,7 +126,9 @@ def _claim(folder: RunFolder, job: Job, restarted: bool) -> None:
     if restarted and folder.config.is_file() and folder.config.read_text(encoding="utf-8") == config:
         return
     if folder.holds_a_run():
-        raise InputError(f"{folder.path} already holds a run; choose another --out, or continue it with --resume")
+        raise InputError(
+            f"{folder.path} already holds a run; choose another --out, or continue it with --resume"
+        )
     write_text(folder.config, config)
     if job.dataset.drawn_split:
         save_split(job.dataset, folder.path)
@@ -134,13 +139,17 @@ def _read_last(folder: RunFolder, settings: Settings) -> tuple[Model, Any, dict[
     return read_checkpoint(folder.last) if folder.last.exists() else None
 
 
-def _resumed_loop(settings: Settings, model: Model, progress: Any, state: Mapping[str, Tensor], ranks: Ranks) -> Loop:
+def _resumed_loop(
+    settings: Settings, model: Model, progress: Any, state: Mapping[str, Tensor], ranks: Ranks
+) -> Loop:
     if not isinstance(progress, dict):
         raise InputError(f"{settings.out}: last.safetensors holds weights alone, and no run to continue")
     record, device = Record(**progress), pick_device(settings.device)
     dataset = read_data(str(settings.data), model.network.spec)
     if fingerprint(dataset) != record.data:
-        raise InputError(f"{settings.data}: the dataset has changed since this run began, so the run cannot continue")
+        raise InputError(
+            f"{settings.data}: the dataset has changed since this run began, so the run cannot continue"
+        )
     # The file's own tensors are the average, which the step copies before the live ones are put back.
     loop = Loop(Job(settings, dataset, model, device, record.fresh), record, ranks)
     if state:
@@ -182,5 +191,7 @@ def _finish(loop: Loop, folder: RunFolder, pictures: bool) -> TrainResult:
             draw_results(folder.path, loop.job.dataset, *best, record.history)
         # A study goes by the final weights: picking the best epoch would flatter a noisy variant.
         (final.evaluation.mask or final.evaluation.box).matches.save(folder.matches)
-        folder.write_result({"data": record.data, "best": result.to_json(), "final": final.evaluation.to_json()})
+        folder.write_result(
+            {"data": record.data, "best": result.to_json(), "final": final.evaluation.to_json()}
+        )
     return result

@@ -18,7 +18,13 @@ from shuffledet.model.network import Network
 from shuffledet.model.spec import ModelSpec
 
 FORMAT = 1
-PREPROCESSING = {"channels": "RGB", "range": [0, 1], "resize": "letterbox", "padding": GREY, "pixels": PIXEL_RULE}
+PREPROCESSING = {
+    "channels": "RGB",
+    "range": [0, 1],
+    "resize": "letterbox",
+    "padding": GREY,
+    "pixels": PIXEL_RULE,
+}
 _TRAINING = "training/"  # the prefix of tensors that only a resumed run reads
 
 
@@ -34,7 +40,9 @@ class Model:
 def save_checkpoint(
     path: Path, model: Model, progress: Any = None, training: Mapping[str, Tensor] | None = None
 ) -> None:
-    tensors = model.network.state_dict() | {_TRAINING + name: tensor for name, tensor in (training or {}).items()}
+    tensors = model.network.state_dict() | {
+        _TRAINING + name: tensor for name, tensor in (training or {}).items()
+    }
     description = {
         "format": FORMAT,
         "spec": model.network.spec.to_json(),
@@ -59,7 +67,9 @@ def read_checkpoint(path: Path) -> tuple[Model, Any, dict[str, Tensor]]:
     except (safetensors.SafetensorError, OSError) as error:
         raise InputError(f"{path}: not a whole weights file; it may be truncated ({error})") from error
     if "shuffledet" not in metadata:
-        raise InputError(f"{path}: these tensors were not saved by shuffledet, and do not say what model they fit")
+        raise InputError(
+            f"{path}: these tensors were not saved by shuffledet, and do not say what model they fit"
+        )
     training = {n.removeprefix(_TRAINING): tensors.pop(n) for n in list(tensors) if n.startswith(_TRAINING)}
     try:
         description = json.loads(metadata["shuffledet"])

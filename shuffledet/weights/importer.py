@@ -56,7 +56,9 @@ def import_checkpoint(path: Path) -> Model:
         settings = (content.get("train_args") if isinstance(content, dict) else None) or {}
         imgsz = settings.get("imgsz", 640)
         return Model(
-            network, [str(names[i]) for i in range(spec.classes)], max(imgsz) if isinstance(imgsz, list) else imgsz
+            network,
+            [str(names[i]) for i in range(spec.classes)],
+            max(imgsz) if isinstance(imgsz, list) else imgsz,
         )
     except InputError as error:
         raise InputError(f"{path}: {str(error).removeprefix(f'{path.stem}: ')}") from error
@@ -65,16 +67,22 @@ def import_checkpoint(path: Path) -> Model:
 
 
 def _spec(saved: Record, path: Path) -> ModelSpec:
-    description: dict[str, Any] = {key: value for key, value in saved.get("yaml").items() if key != "yaml_file"}
+    description: dict[str, Any] = {
+        key: value for key, value in saved.get("yaml").items() if key != "yaml_file"
+    }
     # When a file's name gave no scale, Ultralytics built the first.
-    spec = parse_spec(description, path.stem, path.stem, named_scale=next(iter(description.get("scales") or []), None))
+    spec = parse_spec(
+        description, path.stem, path.stem, named_scale=next(iter(description.get("scales") or []), None)
+    )
     rows = list(spec.rows)
     for number, module in enumerate(saved.children()["model"].children().values()):
         stack = list(module.children().values()) if module.kind == "Sequential" else [module]
         # Users paste ShuffleAttention in under many names, and each reads its arguments in its own way.
         if "cweight" in stack[0].get("_parameters", {}):
             groups = stack[0].get("G") or stack[0].get("groups") or 8
-            rows[number] = replace(rows[number], repeats=len(stack), block="ShuffleAttention", args=[0, 16, groups])
+            rows[number] = replace(
+                rows[number], repeats=len(stack), block="ShuffleAttention", args=[0, 16, groups]
+            )
     return replace(spec, rows=rows)
 
 

@@ -4,17 +4,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from shuffledet.errors import InputError, needs_extra
-from shuffledet.notes import log
 from shuffledet.model.network import Network
 from shuffledet.model.spec import MAX_CLASSES, ModelSpec, read_spec
+from shuffledet.notes import log
 from shuffledet.weights.checkpoint import Model, read_checkpoint
 from shuffledet.weights.importer import import_checkpoint
 from shuffledet.weights.transfer import Transfer
 
 
-
 def is_weights(model: str | Path) -> bool:
-    return str(model).startswith("hf://") or Path(model).suffix.lower() in (".safetensors", ".pt", ".pth", ".onnx")
+    return str(model).startswith("hf://") or Path(model).suffix.lower() in (
+        ".safetensors",
+        ".pt",
+        ".pth",
+        ".onnx",
+    )
 
 
 def locate(weights: str | Path) -> Path:
@@ -25,7 +29,9 @@ def locate(weights: str | Path) -> Path:
     if path.is_dir() and (path / "best.safetensors").is_file():
         return path / "best.safetensors"
     if not path.is_file():
-        raise InputError(f"{weights}: no such weights file (nothing is downloaded unless it is named as hf://...)")
+        raise InputError(
+            f"{weights}: no such weights file (nothing is downloaded unless it is named as hf://...)"
+        )
     return path
 
 
@@ -44,7 +50,9 @@ def _fetch(address: str) -> Path:
 def load_weights(weights: str | Path) -> Model:
     path = locate(weights)
     if path.suffix.lower() == ".onnx":
-        raise InputError(f"{weights}: an ONNX file serves val, predict and bench; give the weights that it came from")
+        raise InputError(
+            f"{weights}: an ONNX file serves val, predict and bench; give the weights that it came from"
+        )
     return import_checkpoint(path) if path.suffix.lower() in (".pt", ".pth") else read_checkpoint(path)[0]
 
 
@@ -56,7 +64,9 @@ def vary(spec: ModelSpec, nc: int | None, attention: str | None) -> ModelSpec:
 
 def check_scale(source: Model, scale: str | None) -> None:
     if scale and scale != source.network.spec.scale:
-        raise InputError(f"--scale {scale} was given, but the weights fix the scale: {source.network.spec.scale}")
+        raise InputError(
+            f"--scale {scale} was given, but the weights fix the scale: {source.network.spec.scale}"
+        )
 
 
 def open_model(

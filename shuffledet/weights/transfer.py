@@ -40,7 +40,9 @@ class Transfer:
     def __str__(self) -> str:
         sizes = {name: parameter.numel() for name, parameter in self.target.network.named_parameters()}
         total, fresh = sum(sizes.values()), sum(sizes[name] for name in self.fresh)
-        return f"loaded {total - fresh:,} of {total:,} parameters; fresh: {'; '.join(self._notes) or 'nothing'}"
+        return (
+            f"loaded {total - fresh:,} of {total:,} parameters; fresh: {'; '.join(self._notes) or 'nothing'}"
+        )
 
     def _copy(self, origin: nn.Module | None, module: nn.Module) -> bool:
         if origin is None or _shapes(origin) != _shapes(module):
@@ -53,7 +55,9 @@ class Transfer:
         old, new = self.source.network, self.target.network
         weighted = [number for number in _plain_rows(new) if new.rows[number].state_dict()]
         if not twins.keys() & weighted:
-            raise InputError(f"no layer of {old.spec.name} fits {new.spec.name}: use weights of its family and scale")
+            raise InputError(
+                f"no layer of {old.spec.name} fits {new.spec.name}: use weights of its family and scale"
+            )
         for number in weighted:
             if number in twins:
                 self._copy(old.rows[twins[number]], new.rows[number])
@@ -83,7 +87,9 @@ class Transfer:
             if isinstance(part, nn.ModuleList) and isinstance(origin, nn.ModuleList):
                 by_stride = dict(zip(old.strides, origin, strict=True))
                 copy = self._class_branch if part is new.class_branches else self._copy
-                done = [copy(by_stride.get(stride), own) for stride, own in zip(new.strides, part, strict=True)]
+                done = [
+                    copy(by_stride.get(stride), own) for stride, own in zip(new.strides, part, strict=True)
+                ]
             else:
                 done = [self._copy(origin, part)]
             if not all(done):
@@ -122,7 +128,11 @@ def _shapes(module: nn.Module) -> tuple[object, ...]:
 
 
 def _plain_rows(network: Network) -> list[int]:
-    return [n for n, row in enumerate(network.spec.rows) if find_block(row.block).kind not in ("attention", "head")]
+    return [
+        n
+        for n, row in enumerate(network.spec.rows)
+        if find_block(row.block).kind not in ("attention", "head")
+    ]
 
 
 def _attention_stacks(network: Network) -> dict[int, list[nn.Module]]:

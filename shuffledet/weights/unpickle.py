@@ -60,6 +60,10 @@ def read_pickle(path: Path) -> Any:
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     except pickle.UnpicklingError as error:
-        raise InputError(f"{path}: refused, because it holds code or other things than weights; nothing was run") from error
+        raise InputError(
+            f"{path}: refused, because it holds code or other things than weights; nothing was run"
+        ) from error
     except Exception as error:  # a damaged archive fails in many ways
-        raise InputError(f"{path}: not a whole PyTorch checkpoint; it may be truncated. Nothing was run") from error
+        raise InputError(
+            f"{path}: not a whole PyTorch checkpoint; it may be truncated. Nothing was run"
+        ) from error

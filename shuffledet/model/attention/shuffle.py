@@ -23,7 +23,9 @@ class ShuffleAttention(Gate):
         """`reduction` has no effect. It is here because users' model files give it."""
         super().__init__()
         if groups < 1 or channels % (2 * groups):
-            raise ValueError(f"with {groups} groups it needs a multiple of {2 * groups} channels, not {channels}")
+            raise ValueError(
+                f"with {groups} groups it needs a multiple of {2 * groups} channels, not {channels}"
+            )
         self.groups = groups
         half = channels // (2 * groups)
         self.channel_weight = nn.Parameter(torch.zeros(half))
@@ -43,7 +45,9 @@ class ShuffleAttention(Gate):
 
         channel_offset = self.channel_weight * channel_mean + self.channel_bias
         spatial_slope = self.spatial_weight * self.norm_weight * torch.rsqrt(spatial_variance + 1e-5)
-        spatial_offset = self.spatial_weight * self.norm_bias + self.spatial_bias - spatial_slope * spatial_mean
+        spatial_offset = (
+            self.spatial_weight * self.norm_bias + self.spatial_bias - spatial_slope * spatial_mean
+        )
         slope = torch.stack([torch.zeros_like(spatial_slope), spatial_slope], dim=4).flatten(3)
         offset = torch.stack([channel_offset, spatial_offset], dim=4).flatten(3)
 

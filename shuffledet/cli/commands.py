@@ -1,0 +1,201 @@
+"""The commands. Each passes its flags to the Python function of the same name, and shows the result."""
+
+import shutil
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import shuffledet
+from shuffledet.cli import options as o
+from shuffledet.cli import tables
+from shuffledet.cli.launch import under_torchrun
+from shuffledet.cli.terminal import duration, finish, progress_bar, say
+from shuffledet.runs import new_folder
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"shuffledet {shuffledet.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Train YOLOv8 and YOLO11 fast, and find out whether an attention module really helps."""
+
+
+@app.command()
+def train(
+    cfg: o.Cfg = None,
+    model: o.Model = None,
+    data: o.Data = None,
+    weights: o.Weights = None,
+    out: o.Out = None,
+    resume: Annotated[str | None, Option(metavar="DIR", help="Continue the run in this folder.")] = None,
+    attention: o.Attention = None,
+    plugin: o.Plugin = None,
+    scale: o.Scale = None,
+    nc: o.Nc = None,
+    imgsz: o.Imgsz = None,
+    batch: o.Batch = None,
+    epochs: o.Epochs = None,
+    lr: o.Lr = None,
+    seed: o.Seed = None,
+    freeze: o.Freeze = None,
+    device: o.Device = None,
+    precision: o.Precision = None,
+    pairs: o.Set = None,
+    as_json: o.Json = False,
+) -> None:
+    """Train, validate, and write a run folder."""
+    flags = o.with_settings(pairs, o.given(locals()))
+    under_torchrun(flags, cfg)
+    with progress_bar() as show:
+
+        def on_progress(now: Any) -> None:
+            if now.row:
+                say(tables.epoch_line(now.row, now.epochs, now.seconds_left))
+            remark = f"{tables.losses_text(now.losses)}  {duration(now.seconds_left)} left"
+            show(f"epoch {now.epoch}/{now.epochs}", now.done, remark)
+
+        result = shuffledet.train(**flags, on_progress=on_progress)
+    finish(result, as_json, tables.show_run)
+
+
+@app.command()
+def val(
+    weights: Annotated[str | None, Argument(help="A .safetensors, .pt or .onnx file.")] = None,
+    data: o.Data = None,
+    predictions: Annotated[
+        str | None, Option(metavar="FILE", help="Score this COCO results file instead.")
+    ] = None,
+    split: Annotated[str | None, Option(help="train, val or test.  [default: val]")] = None,
+    save_json: Annotated[
+        str | None, Option(metavar="FILE", help="Save the detections as COCO results.")
+    ] = None,
+    imgsz: o.Imgsz = None,
+    batch: o.Batch = None,
+    max_det: o.MaxDet = None,
+    device: o.Device = None,
+    precision: o.Precision = None,
+    plugin: o.Plugin = None,
+    as_json: o.Json = False,
+) -> None:
+    """COCO's metrics, for weights or a results file."""
+    flags = o.given(locals())
+    with progress_bar() as show:
+        result = shuffledet.val(
+            **flags, on_image=lambda done, total: show("val", done / total, f"{done}/{total}")
+        )
+    finish(result, as_json, tables.show_scores)
+
+
+@app.command()
+def predict(
+    weights: o.WeightsArgument,
+    source: Annotated[list[str], Argument(help="Images, folders, patterns or videos.")],
+    out: o.Out = None,
+    conf: Annotated[float | None, Option(help="The lowest score kept.  [default: 0.25]")] = None,
+    iou: Annotated[float | None, Option(help="Boxes that overlap more are merged.  [default: 0.7]")] = None,
+    classes: Annotated[
+        list[str] | None, Option(metavar="A,B", help="Keep these names or indices only.")
+    ] = None,
+    pictures: Annotated[bool, Option(help="Draw the detections.")] = True,
+    imgsz: o.Imgsz = None,
+    max_det: o.MaxDet = None,
+    device: o.Device = None,
+    precision: o.Precision = None,
+    plugin: o.Plugin = None,
+    as_json: o.Json = False,
+) -> None:
+    """Find objects in images or video."""
+    flags = {"out": new_folder("predict")} | o.given(locals())
+    counts, images = Counter[str](), 0
+    with progress_bar() as show:
+        for images, prediction in enumerate(shuffledet.stream(**flags), start=1):
+            counts.update(found.name for found in prediction.detections)
+            show("predict", None, f"{images:,} images")
+    found = ", ".join(f"{count:,} {name}" for name, count in counts.most_common()) or "nothing"
+    say(f"found {found} in {images:,} image{'s' * (images != 1)}; the results are in {flags['out']}")
+    if as_json:
+        with (Path(flags["out"]) / "predictions.json").open() as results:
+            shutil.copyfileobj(results, sys.stdout)
+
+
+@app.command()
+def export(
+    weights: o.WeightsArgument,
+    format: Annotated[str, Option(help="The only one is onnx.")] = "onnx",
+    out: Annotated[str | None, Option(metavar="FILE", help="[default: beside the weights]")] = None,
+    imgsz: o.Imgsz = None,
+    plugin: o.Plugin = None,
+    as_json: o.Json = False,
+) -> None:
+    """Write an ONNX file, checked against the original."""
+    finish(shuffledet.export(**o.given(locals())), as_json, tables.show_export)
+
+
+@app.command()
+def summary(
+    model: o.ModelArgument,
+    attention: o.Attention = None,
+    plugin: o.Plugin = None,
+    scale: o.Scale = None,
+    nc: o.Nc = None,
+    imgsz: o.Imgsz = None,
+    as_json: o.Json = False,
+) -> None:
+    """The layers, with shapes, parameters and FLOPs."""
+    finish(shuffledet.summary(**o.given(locals())), as_json, tables.show_summary)
+
+
+@app.command()
+def bench(
+    models: Annotated[
+        list[str] | None, Argument(help="[default: yolo11n, without and with ShuffleAttention]")
+    ] = None,
+    mode: Annotated[str, Option(help="infer, train or data.")] = "infer",
+    layers: Annotated[bool, Option("--layers", help="Time each layer too.")] = False,
+    runs: Annotated[int | None, Option(help="Timed calls of each model.  [default: 2 s, or 10]")] = None,
+    warmup: Annotated[int, Option(help="Untimed calls before them.")] = 3,
+    attention: o.Attentions = None,
+    plugin: o.Plugin = None,
+    scale: o.Scale = None,
+    nc: o.Nc = None,
+    imgsz: o.Imgsz = None,
+    batch: o.Batch = None,
+    data: o.Data = None,
+    device: o.Device = None,
+    precision: o.Precision = None,
+    as_json: o.Json = False,
+) -> None:
+    """Latency, throughput and memory, side by side."""
+    flags = o.given(locals())
+    finish(shuffledet.bench(*flags.pop("models", ()), **flags), as_json, tables.show_benchmark)
+
+
+@app.command()
+def check(
+    data: Annotated[str, Argument(help="A dataset's YAML, folder or COCO JSON.")],
+    imgsz: Annotated[int, Option(help="The size that you mean to train at.")] = 640,
+    out: o.Out = None,
+    as_json: o.Json = False,
+) -> None:
+    """What a dataset holds, and what is wrong with it."""
+    from shuffledet.cli import check as view
+    from shuffledet.cli import terminal
+
+    report = shuffledet.check(data, imgsz=imgsz, out=out or new_folder("check"))
+    finish(report, as_json, lambda _: view.show(report, terminal.out))
+    if any(finding.severity == "error" for finding in report.findings):
+        raise typer.Exit(2)

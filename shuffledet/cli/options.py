@@ -1,0 +1,58 @@
+"""The flags that several commands share, spelled once."""
+
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from shuffledet.errors import InputError
+
+ModelArgument = Annotated[
+    str, Argument(help="A built-in name (yolo11n, yolov8s-seg), a model YAML or weights.")
+]
+WeightsArgument = Annotated[str, Argument(help="A .safetensors, .pt or .onnx file, or hf://OWNER/REPO/FILE.")]
+
+Cfg = Annotated[str | None, Option(metavar="FILE", help="A YAML of settings. Flags override it.")]
+Model = Annotated[str | None, Option(help="A built-in name, a model YAML or weights.  [default: yolo11n]")]
+Data = Annotated[str | None, Option(help="A dataset's YAML, folder or COCO JSON, or `shapes`.")]
+Weights = Annotated[str | None, Option(metavar="FILE", help="Start from these weights.")]
+Out = Annotated[
+    str | None, Option(metavar="DIR", help="Where to write.  [default: a new folder under runs/]")
+]
+Attention = Annotated[
+    str | None, Option(metavar="NAME[@SITES]", help="Add a module: shuffle, shuffle@p3,p4,p5.")
+]
+Attentions = Annotated[
+    list[str] | None, Option(metavar="NAME[@SITES]", help="A variant with this module. Repeatable.")
+]
+Scale = Annotated[str | None, Option(help="Which of a model file's scales: n, s, m, l or x.")]
+Nc = Annotated[int | None, Option(help="The number of classes.")]
+Imgsz = Annotated[int | None, Option(help="The long side, in pixels.  [default: the weights', else 640]")]
+Batch = Annotated[int | None, Option(help="Images in a batch.")]
+Epochs = Annotated[int | None, Option(help="Passes over the data.  [default: from its size]")]
+Lr = Annotated[float | None, Option(help="The peak learning rate.")]
+Seed = Annotated[int | None, Option(help="Decides the starting weights, the order and the augmentation.")]
+Freeze = Annotated[str | None, Option(metavar="ROWS", help="Hold `backbone`, or the first N rows, still.")]
+Device = Annotated[str | None, Option(help="auto, cpu, cuda, cuda:1, 0 or mps; to train, also 0,1.")]
+Precision = Annotated[str | None, Option(help="fp32, bf16, fp16 or auto.")]
+Plugin = Annotated[list[str] | None, Option(metavar="FILE.py", help="Load your own attention modules.")]
+MaxDet = Annotated[int | None, Option(help="The most detections in an image.")]
+Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any other setting. Repeatable.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else, on stdout.")]
+
+
+def given(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those of a command's `arguments` that were typed. The others are left to the function's own defaults."""
+    return {
+        name: value
+        for name, value in arguments.items()
+        if value is not None and name not in ("as_json", "pairs")
+    }
+
+
+def with_settings(pairs: list[str] | None, flags: dict[str, Any]) -> dict[str, Any]:
+    from shuffledet.config import parse_pairs
+
+    settings = parse_pairs(pairs or [])
+    if twice := sorted(settings.keys() & flags.keys()):
+        raise InputError(f"{twice[0]} is given twice, as a flag and by --set")
+    return settings | flags

@@ -1,0 +1,118 @@
+"""Printing. Users' text is never read as markup, and cannot send control codes to the terminal."""
+
+import io
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from shuffledet.notes import log
+
+# Under torchrun, one rank speaks for all.
+SPEAKS = os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
+
+
+def _console(stream: Any, stderr: bool) -> Console:
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")
+    width = None if stream.isatty() else 160
+    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False, quiet=not SPEAKS)
+
+
+out, err = _console(sys.stdout, stderr=False), _console(sys.stderr, stderr=True)
+
+
+def plain(text: object) -> str:
+    return re.sub(
+        r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]",
+        lambda code: ascii(code[0])[1:-1],
+        str(text),
+    )
+
+
+def say(text: str, style: str = "") -> None:
+    err.print(plain(text), style=style, soft_wrap=True)
+
+
+def complain(message: str) -> None:
+    err.quiet = False  # the failure may be this rank's alone
+    say(f"error: {message}", "red")
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warns = record.levelno >= logging.WARNING
+        say(f"warning: {record.getMessage()}" if warns else record.getMessage(), "yellow" if warns else "")
+
+
+log.addHandler(_Notes())
+log.setLevel(logging.INFO)
+log.propagate = False
+
+
+def finish(result: Any, as_json: bool, show: Callable[[Any], None]) -> None:
+    if not as_json:
+        show(result)
+    elif SPEAKS:
+        print(json.dumps(result.to_json()))
+
+
+def table(words: Iterable[str], numbers: Iterable[str], title: str | None = None) -> Table:
+    """Columns of `words` are set left, and those of `numbers` right."""
+    grid = Table(
+        title=title and plain(title),
+        title_justify="left",
+        title_style="bold",
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+    )
+    grid.collapse_padding = True
+    for header in words:
+        grid.add_column(header, overflow="fold")
+    for header in numbers:
+        grid.add_column(header, justify="right", no_wrap=True)
+    return grid
+
+
+def figure(value: float | None, digits: int = 3) -> str:
+    return "n/a" if value is None else f"{value:.{digits}f}"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return (
+        f"{hours} h {minutes:02} min"
+        if hours
+        else f"{minutes} min {seconds:02} s"
+        if minutes
+        else f"{seconds} s"
+    )
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, float | None, str], None]]:
+    """Yields a function that shows a label, the share done and a remark. It is silent unless on a terminal."""
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    label, remark = (
+        TextColumn(field, markup=False) for field in ("{task.description}", "{task.fields[remark]}")
+    )
+    options: dict[str, Any] = {"transient": True, "redirect_stdout": False, "refresh_per_second": 4}
+    with Progress(label, BarColumn(24), remark, console=err, disable=not err.is_terminal, **options) as bar:
+        task = bar.add_task("starting", total=None, remark="")
+
+        def show(text: str, done: float | None, note: str) -> None:
+            bar.update(
+                task, description=plain(text), total=None if done is None else 1, completed=done, remark=note
+            )
+
+        yield show

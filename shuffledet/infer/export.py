@@ -1,0 +1,128 @@
+"""`export`: an ONNX file in the layout that YOLO deployment code already reads."""
+
+import json
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from shuffledet.data.letterbox import usable_imgsz
+from shuffledet.errors import InputError, RunError, needs_extra
+from shuffledet.files import atomic_write
+from shuffledet.infer.fuse import fuse
+from shuffledet.model.heads import cell_grid, decode_boxes
+from shuffledet.model.network import Network
+from shuffledet.model.registry import load_plugins
+from shuffledet.weights.checkpoint import PREPROCESSING, Model
+from shuffledet.weights.loading import load_weights, locate
+
+OPSET = 18
+TOLERANCE = 2e-3  # of the largest value in each part of the output
+
+
+@dataclass(frozen=True)
+class Export:
+    file: Path
+    imgsz: int
+    error: float  # the largest difference from the original, as TOLERANCE measures it
+
+    def to_json(self) -> dict[str, Any]:
+        return {"file": str(self.file), "format": "onnx", "imgsz": self.imgsz, "error": self.error}
+
+
+class Deployed(nn.Module):
+    """Gives (batch, 4 + classes + coefficients, cells), a box being its centre and size; then any prototypes."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        output = self.network(images)
+        grid = cell_grid(images.shape[2:], self.network.head.strides, images.device)
+        first, last = decode_boxes(output.side_logits, grid).split(2, dim=2)
+        parts = [(first + last) / 2, last - first, output.class_logits.sigmoid()]
+        if output.prototypes is None:
+            return (torch.cat(parts, dim=2).transpose(1, 2),)
+        return torch.cat([*parts, output.coefficients], dim=2).transpose(1, 2), output.prototypes
+
+
+def export(
+    weights: str | Path,
+    *,
+    format: str = "onnx",
+    out: str | Path | None = None,
+    imgsz: int | None = None,
+    plugin: Sequence[str | Path] = (),
+) -> Export:
+    """Write the file, by default beside the weights, once it has given the same outputs as they do."""
+    if format.lower() != "onnx":
+        raise InputError(f"--format {format} is not implemented; the format is onnx")
+    beside = Path(str(weights)).name if str(weights).startswith("hf://") else locate(weights)
+    path = Path(out) if out else Path(beside).with_suffix(".onnx")
+    if path.suffix.lower() != ".onnx":
+        raise InputError(f"--out {path}: the name must end in .onnx")
+    load_plugins(plugin)
+    model = load_weights(weights)
+    model.imgsz = usable_imgsz(model.imgsz if imgsz is None else imgsz, model.network.stride)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as temporary:
+        _write(model, temporary)
+        error = _compare(model, temporary)
+        if not error <= TOLERANCE:
+            raise RunError(
+                f"the exported model differs from the original by {error:.2g}, so {path} was not written"
+            )
+    return Export(path, model.imgsz, error)
+
+
+def _write(model: Model, path: Path) -> None:
+    with needs_extra("onnx"):
+        import onnx
+    deployed = Deployed(fuse(model.network)).eval()
+    outputs = ["output0", "output1"][: 1 + model.network.has_masks]
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            deployed,
+            (torch.zeros(2, 3, model.imgsz, model.imgsz),),
+            path,
+            input_names=["images"],
+            output_names=outputs,
+            opset_version=OPSET,
+            dynamic_axes={name: {0: "batch"} for name in ("images", *outputs)},
+            dynamo=False,
+        )
+    graph = onnx.load(path)
+    metadata = {
+        "description": f"{model.network.spec.title}, exported by shuffledet",
+        "task": "segment" if model.network.has_masks else "detect",
+        "names": repr(dict(enumerate(model.names))),
+        "stride": str(model.network.stride),
+        "imgsz": repr([model.imgsz, model.imgsz]),
+        "batch": "1",
+        "preprocessing": json.dumps(PREPROCESSING),
+    }
+    onnx.helper.set_model_props(graph, metadata)
+    onnx.save(graph, path)
+
+
+@torch.no_grad()
+def _compare(model: Model, path: Path) -> float:
+    """Against the unfused network, at another batch size than the one traced."""
+    from shuffledet.infer.onnx_engine import open_session
+
+    coarse = torch.rand(3, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    images = nn.functional.interpolate(coarse, model.imgsz, mode="bicubic").clamp(0, 1)
+    wanted = [output.numpy() for output in Deployed(model.network).eval()(images)]
+    found = open_session(path, "cpu").run(None, {"images": images.numpy()})
+
+    def parts(outputs: list[np.ndarray]) -> list[np.ndarray]:
+        return [*np.split(outputs[0], [4, 4 + len(model.names)], axis=1), *outputs[1:]]
+
+    pairs = zip(parts(wanted), parts(found), strict=True)
+    return float(np.max([np.abs(a - b).max() / max(np.abs(a).max(), 1) for a, b in pairs if a.size]))

@@ -1,0 +1,36 @@
+"""Predictions as YOLO label files, for a person to correct."""
+
+import contourpy
+import numpy as np
+
+from shuffledet.infer.prediction import Detection, Prediction
+
+
+def label_text(prediction: Prediction) -> str:
+    size = np.array([prediction.width, prediction.height])
+    lines = []
+    for found in prediction.detections:
+        corners = np.reshape(found.box, (2, 2))
+        points = (
+            _outline(found)
+            if found.segmentation
+            else np.array([corners.mean(axis=0), corners[1] - corners[0]])
+        )
+        if len(points) and (corners[1] > corners[0]).all():
+            lines.append(
+                " ".join([str(found.class_index), *(f"{value:.6f}" for value in (points / size).ravel())])
+            )
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _outline(found: Detection) -> np.ndarray:
+    """(points, 2). The format has one polygon an object, so parts and holes are joined by cuts of no width."""
+    left, top, right, bottom = (round(value) for value in found.box)
+    inside = np.pad(np.asarray(found.mask)[top:bottom, left:right], 1)
+    path: list[np.ndarray] = []
+    for line in contourpy.contour_generator(z=inside).lines(0.5):
+        ring = np.asarray(line)[:-1]
+        turns = (np.roll(ring, 1, axis=0) + np.roll(ring, -1, axis=0) != 2 * ring).any(axis=1)
+        ring = ring[turns]
+        path += [ring, ring[:1], path[0][:1]] if path else [ring, ring[:1]]
+    return np.concatenate([np.empty((0, 2)), *path]) + np.array([left - 0.5, top - 0.5])

@@ -1,0 +1,157 @@
+"""`predict`: detections for images and videos, one at a time, and the files that show them."""
+
+import glob
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from shuffledet.data.images import IMAGE_SUFFIXES, find_images, image_ids, is_junk, read_image
+from shuffledet.drawing import draw
+from shuffledet.errors import InputError
+from shuffledet.files import atomic_write
+from shuffledet.infer.detector import Detector, Filter, load
+from shuffledet.infer.label_files import label_text
+from shuffledet.infer.prediction import Prediction
+from shuffledet.infer.video import VIDEO_SUFFIXES, read_frames, video_writer
+
+RESULTS = "predictions.json"
+Sources = str | Path | Sequence[str | Path]
+
+
+@dataclass(frozen=True)
+class Predictions:
+    images: list[Prediction]
+
+    def __iter__(self) -> Iterator[Prediction]:
+        return iter(self.images)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"images": [image.to_json() for image in self.images]}
+
+
+def predict(weights: str | Path, source: Sources, **options: Any) -> Predictions:
+    """Everything that `stream` yields, with the same options."""
+    return Predictions(list(stream(weights, source, **options)))
+
+
+def stream(
+    weights: str | Path,
+    source: Sources,
+    *,
+    out: str | Path | None = None,
+    pictures: bool = True,
+    imgsz: int | None = None,
+    conf: float = Filter.conf,
+    iou: float = Filter.iou,
+    classes: Iterable[str | int] | None = None,
+    max_det: int = Filter.max_det,
+    **loading: Any,
+) -> Iterator[Prediction]:
+    """A prediction for each image or frame, in bounded memory. With `out`, the results are saved there too.
+
+    `loading` is passed on to `load`. A file that cannot be read is reported once all the others are done.
+    """
+    files = find_sources(source)
+    detector = load(weights, **loading)
+    keep = Filter(conf, iou, max_det, detector.pick_classes(classes))
+    run = partial(detector.find, imgsz=detector.pick_imgsz(imgsz), keep=keep)
+    stems, problems = image_ids(files), []
+    with ExitStack() as stack:
+        output = stack.enter_context(_Output(Path(out), stems, detector, pictures)) if out else None
+        for file, stem in zip(files, stems, strict=True):
+            try:
+                if file.suffix.lower() in VIDEO_SUFFIXES:
+                    yield from _video(file, stem, run, output)
+                else:
+                    prediction = run(file)
+                    if output:
+                        output.add_image(file, stem, prediction)
+                    yield prediction
+            except InputError as error:
+                problems.append(str(error))
+    if problems:
+        raise InputError("\n".join(list(dict.fromkeys(problems))[:20]))
+
+
+def _video(file: Path, stem: str, run: partial[Prediction], output: "_Output | None") -> Iterator[Prediction]:
+    with ExitStack() as stack:
+        write = (
+            stack.enter_context(video_writer(output.path(f"{stem}.mp4")))
+            if output and output.pictures
+            else None
+        )
+        for number, (image, seconds) in enumerate(read_frames(file)):
+            prediction = replace(run(image), file=str(file), frame=number)
+            if output:
+                output.record(prediction)
+                if write:
+                    write(output.drawn(image, prediction), seconds)
+            yield prediction
+
+
+def find_sources(source: Sources) -> list[Path]:
+    files = []
+    for entry in [source] if isinstance(source, str | Path) else source:
+        path = Path(entry).expanduser()
+        if path.is_dir():
+            found = find_images(path)
+        elif path.is_file():
+            found = [path]
+        else:
+            matches = map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207 (the pattern may be absolute)
+            found = [
+                f
+                for f in matches
+                if f.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES and not is_junk(f.name)
+            ]
+        if not found:
+            raise InputError(
+                f"{entry}: {'the folder holds no images' if path.is_dir() else 'no such image, video or folder'}"
+            )
+        files += found
+    return list(dict.fromkeys(files))
+
+
+class _Output(ExitStack):
+    """The output folder. The JSON is written as results come, so that none is held."""
+
+    def __init__(self, folder: Path, stems: Sequence[str], detector: Detector, pictures: bool) -> None:
+        super().__init__()
+        # The files in the way may be the sources themselves, or labels that someone has since corrected.
+        names = [
+            RESULTS,
+            "classes.txt",
+            *(n for s in stems for n in (f"{s}.jpg", f"{s}.mp4", f"labels/{s}.txt")),
+        ]
+        if taken := next((folder / name for name in names if (folder / name).exists()), None):
+            raise InputError(f"{taken} already exists, and nothing is overwritten; choose another --out")
+        self.folder, self.names, self.pictures, self._separator = folder, detector.names, pictures, ""
+        temporary = self.enter_context(atomic_write(self.path(RESULTS)))
+        self._json = self.enter_context(temporary.open("w", encoding="utf-8"))
+        self._json.write('{"images": [')
+        self.callback(self._json.write, "\n]}\n")
+        self.path("classes.txt").write_text("".join(f"{name}\n" for name in self.names), encoding="utf-8")
+
+    def path(self, name: str) -> Path:
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        return self.folder / name
+
+    def record(self, prediction: Prediction) -> None:
+        self._json.write(f"{self._separator}\n{json.dumps(prediction.to_json())}")
+        self._separator = ","
+
+    def add_image(self, file: Path, stem: str, prediction: Prediction) -> None:
+        self.record(prediction)
+        self.path(f"labels/{stem}.txt").write_text(label_text(prediction))
+        if self.pictures:
+            self.drawn(read_image(file)[0], prediction).save(self.path(f"{stem}.jpg"), quality=90)
+
+    def drawn(self, image: Image.Image, prediction: Prediction) -> Image.Image:
+        masks = [found.segmentation for found in prediction.detections]
+        return draw(image, prediction.boxes, prediction.classes, self.names, prediction.scores, masks)
