@@ -27,6 +27,9 @@ Amount = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, le=1000)]
 Fraction = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, le=1)]
 
 
+_PATHS = ("model", "data", "weights", "encoder", "wordings")
+
+
 class Settings(BaseModel):
     """None means "choose from the data and the hardware". A run's config.yaml has what was chosen."""
 
@@ -38,6 +41,8 @@ class Settings(BaseModel):
     out: Text | None = None
     attention: str | None = None
     plugin: Annotated[list[Text], BeforeValidator(_listed)] = []
+    encoder: Text | None = None
+    wordings: Text | None = None
     scale: str | None = None
     nc: Whole | None = None
     imgsz: Whole | None = None
@@ -99,7 +104,7 @@ def read_config(file: str | Path) -> dict[str, Any]:
     values = {str(key).replace("-", "_"): value for key, value in read_yaml(file).items()}
     if "backbone" in values:
         return {"model": str(file)}
-    for key in values.keys() & {"model", "data", "weights", "out", "plugin"}:
+    for key in values.keys() & {*_PATHS, "out", "plugin"}:
         values[key] = beside(file, key, values[key])
     return values
 
@@ -111,7 +116,8 @@ def beside(file: Path, key: str, value: Any) -> Any:
     if not isinstance(value, str) or "://" in value or (key, value) == ("data", "shapes"):
         return value
     path = file.parent / Path(value.replace("\\", "/")).expanduser()
-    return value if key == "model" and not path.exists() and path.name == value else str(path)
+    is_name = (key == "model" and path.name == value) or (key == "encoder" and path.suffix != ".json")
+    return value if is_name and not path.exists() else str(path)
 
 
 def gather_settings(cfg: str | Path | None, flags: Mapping[str, Any]) -> Settings:
@@ -122,14 +128,17 @@ def gather_settings(cfg: str | Path | None, flags: Mapping[str, Any]) -> Setting
     return make_settings(from_file | given)
 
 
+def anchored(name: str | None) -> str | None:
+    """A file's absolute path. Any other name is left as it is."""
+    path = Path(name or "").expanduser()
+    return str(path.resolve()) if name and name != "shapes" and path.exists() else name
+
+
 def dump_settings(settings: Settings) -> str:
     """YAML that repeats the run from any folder. It names no `out`, since a run is never overwritten."""
 
-    def anchored(name: str | None) -> str | None:
-        return str(Path(name).resolve()) if name and name != "shapes" and Path(name).exists() else name
-
     values = settings.model_dump(exclude={"out"})
-    values |= {key: anchored(values[key]) for key in ("model", "data", "weights")}
+    values |= {key: anchored(values[key]) for key in _PATHS}
     values["plugin"] = [anchored(file) for file in settings.plugin]
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 

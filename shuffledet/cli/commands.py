@@ -52,6 +52,10 @@ def train(
     lr: o.Lr = None,
     seed: o.Seed = None,
     freeze: o.Freeze = None,
+    encoder: o.Encoder = None,
+    wordings: Annotated[
+        str | None, Option(metavar="FILE", help="For YOLOE, other wordings of each class.")
+    ] = None,
     device: o.Device = None,
     precision: o.Precision = None,
     pairs: o.Set = None,
@@ -88,6 +92,8 @@ def val(
     max_det: o.MaxDet = None,
     device: o.Device = None,
     precision: o.Precision = None,
+    prompt: o.Prompt = None,
+    encoder: o.Encoder = None,
     plugin: o.Plugin = None,
     as_json: o.Json = False,
 ) -> None:
@@ -115,6 +121,8 @@ def predict(
     max_det: o.MaxDet = None,
     device: o.Device = None,
     precision: o.Precision = None,
+    prompt: o.Prompt = None,
+    encoder: o.Encoder = None,
     plugin: o.Plugin = None,
     as_json: o.Json = False,
 ) -> None:
@@ -138,6 +146,8 @@ def export(
     format: Annotated[str, Option(help="The only one is onnx.")] = "onnx",
     out: Annotated[str | None, Option(metavar="FILE", help="[default: beside the weights]")] = None,
     imgsz: o.Imgsz = None,
+    prompt: o.Prompt = None,
+    encoder: o.Encoder = None,
     plugin: o.Plugin = None,
     as_json: o.Json = False,
 ) -> None:

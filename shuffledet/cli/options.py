@@ -35,6 +35,10 @@ Freeze = Annotated[str | None, Option(metavar="ROWS", help="Hold `backbone`, or 
 Device = Annotated[str | None, Option(help="auto, cpu, cuda, cuda:1, 0 or mps; to train, also 0,1.")]
 Precision = Annotated[str | None, Option(help="fp32, bf16, fp16 or auto.")]
 Plugin = Annotated[list[str] | None, Option(metavar="FILE.py", help="Load your own attention modules.")]
+Prompt = Annotated[list[str] | None, Option(metavar="TEXT", help="A class for a YOLOE model. Repeatable.")]
+Encoder = Annotated[
+    str | None, Option(help="YOLOE's text encoder: a hub name, a folder or a JSON of vectors.")
+]
 MaxDet = Annotated[int | None, Option(help="The most detections in an image.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any other setting. Repeatable.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else, on stdout.")]

@@ -14,10 +14,12 @@ from shuffledet.hardware import pick_device, pick_precision
 from shuffledet.infer.engine import Engine, Proposals, TorchEngine
 from shuffledet.infer.masks import encode_masks
 from shuffledet.infer.nms import suppress
+from shuffledet.infer.onnx_engine import OnnxEngine
 from shuffledet.infer.prediction import Prediction
 from shuffledet.model.registry import load_plugins
 from shuffledet.structures import Detections
 from shuffledet.weights.loading import load_weights, locate
+from shuffledet.weights.text import prompted
 
 
 @dataclass(frozen=True)
@@ -140,13 +142,20 @@ class Detector:
 
 
 def load(
-    weights: str | Path, *, device: str = "auto", precision: str = "fp32", plugin: Sequence[str | Path] = ()
+    weights: str | Path,
+    *,
+    device: str = "auto",
+    precision: str = "fp32",
+    prompt: str | Sequence[str] = (),
+    encoder: str | None = None,
+    plugin: Sequence[str | Path] = (),
 ) -> Detector:
     """Open our weights, an Ultralytics checkpoint or an ONNX file, ready to predict."""
     load_plugins(plugin)
     chosen, path = pick_device(device), locate(weights)
-    if path.suffix.lower() == ".onnx":
-        from shuffledet.infer.onnx_engine import OnnxEngine
-
-        return Detector(OnnxEngine(path, device, precision))
-    return Detector(TorchEngine(load_weights(path), chosen, pick_precision(precision, chosen)))
+    if path.suffix.lower() != ".onnx":
+        model = prompted(load_weights(path), prompt, encoder)
+        return Detector(TorchEngine(model, chosen, pick_precision(precision, chosen)))
+    if prompt or encoder:
+        raise InputError(f"{weights}: an ONNX file's classes are fixed; give --prompt to export instead")
+    return Detector(OnnxEngine(path, device, precision))

@@ -15,11 +15,13 @@ from shuffledet.data.letterbox import usable_imgsz
 from shuffledet.errors import InputError, RunError, needs_extra
 from shuffledet.files import atomic_write
 from shuffledet.infer.fuse import fuse
+from shuffledet.infer.onnx_engine import open_session
 from shuffledet.model.heads import cell_grid, decode_boxes
 from shuffledet.model.network import Network
 from shuffledet.model.registry import load_plugins
 from shuffledet.weights.checkpoint import PREPROCESSING, Model
 from shuffledet.weights.loading import load_weights, locate
+from shuffledet.weights.text import prompted
 
 OPSET = 18
 TOLERANCE = 2e-3  # of the largest value in each part of the output
@@ -58,6 +60,8 @@ def export(
     format: str = "onnx",
     out: str | Path | None = None,
     imgsz: int | None = None,
+    prompt: str | Sequence[str] = (),
+    encoder: str | None = None,
     plugin: Sequence[str | Path] = (),
 ) -> Export:
     """Write the file, by default beside the weights, once it has given the same outputs as they do."""
@@ -68,7 +72,7 @@ def export(
     if path.suffix.lower() != ".onnx":
         raise InputError(f"--out {path}: the name must end in .onnx")
     load_plugins(plugin)
-    model = load_weights(weights)
+    model = prompted(load_weights(weights), prompt, encoder)
     model.imgsz = usable_imgsz(model.imgsz if imgsz is None else imgsz, model.network.stride)
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as temporary:
@@ -114,8 +118,6 @@ def _write(model: Model, path: Path) -> None:
 @torch.no_grad()
 def _compare(model: Model, path: Path) -> float:
     """Against the unfused network, at another batch size than the one traced."""
-    from shuffledet.infer.onnx_engine import open_session
-
     coarse = torch.rand(3, 3, 16, 16, generator=torch.Generator().manual_seed(0))
     images = nn.functional.interpolate(coarse, model.imgsz, mode="bicubic").clamp(0, 1)
     wanted = [output.numpy() for output in Deployed(model.network).eval()(images)]

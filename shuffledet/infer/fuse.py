@@ -6,17 +6,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from shuffledet.model.blocks import Conv
+from shuffledet.model.blocks import Conv, norm_as_line
 from shuffledet.model.network import Network
+from shuffledet.model.text_head import YOLOEDetect
 
 
 class FusedConv(nn.Module):
     def __init__(self, block: Conv) -> None:
         super().__init__()
-        conv, norm = block.conv, block.norm
-        gain = norm.weight * torch.rsqrt(norm.get_buffer("running_var") + norm.eps)
+        conv, (gain, shift) = block.conv, norm_as_line(block.norm)
         self.weight = nn.Parameter(conv.weight * gain[:, None, None, None])
-        self.bias = nn.Parameter(norm.bias - norm.get_buffer("running_mean") * gain)
+        self.bias = nn.Parameter(shift)
         self.stride, self.padding, self.dilation, self.groups = (
             conv.stride,
             conv.padding,
@@ -58,4 +58,7 @@ def fuse(network: Network, kind: type[FusedConv] = FusedConv, dtype: torch.dtype
     """A copy of `network`, ready for inference."""
     # Given as already copied, each Conv is replaced wherever it stands.
     fused = {id(module): kind(module).to(dtype) for module in network.modules() if isinstance(module, Conv)}
-    return copy.deepcopy(network, fused).eval().requires_grad_(False)
+    network = copy.deepcopy(network, fused)
+    if isinstance(network.head, YOLOEDetect):
+        network.rows[-1] = network.head.folded()
+    return network.eval().requires_grad_(False)

@@ -23,6 +23,8 @@ def val(
     save_json: str | Path | None = None,
     device: str = "auto",
     precision: str = "fp32",
+    prompt: str | Sequence[str] = (),
+    encoder: str | None = None,
     plugin: Sequence[str | Path] = (),
     on_image: Callable[[int, int], None] | None = None,
 ) -> Evaluation:
@@ -32,18 +34,22 @@ def val(
     if batch < 1:
         raise InputError(f"--batch must be 1 or more, not {batch}")
     if weights is None:
-        if imgsz or save_json:
-            raise InputError("--imgsz and --save-json need WEIGHTS; a results file is scored as it is")
+        if imgsz or save_json or prompt:
+            raise InputError(
+                "--imgsz, --prompt and --save-json need WEIGHTS; a results file is scored as it is"
+            )
         return score_file(Path(str(predictions)), data, split, max_det)
 
     # Imported here, so that scoring a file does not wait for torch.
     from shuffledet.infer.detector import load
     from shuffledet.infer.validate import Validator, match_classes, rename_classes, scoring_filter
 
-    detector = load(weights, device=device, precision=precision, plugin=plugin)
+    detector = load(
+        weights, device=device, precision=precision, prompt=prompt, encoder=encoder, plugin=plugin
+    )
     dataset = load_dataset(data, [split])
     report_findings(dataset.findings)
-    samples, matched = dataset.splits[split], match_classes(detector.names, dataset.names)
+    samples, matched = dataset.splits[split], match_classes(detector.names, dataset.names, bool(prompt))
     keep = replace(scoring_filter(samples, max_det), classes=list(matched))
     detections = Validator(samples, detector.pick_imgsz(imgsz), batch).detect(detector, keep, on_image)
     detections = [rename_classes(found, matched) for found in detections]

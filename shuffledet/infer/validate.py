@@ -63,11 +63,21 @@ class Validator:
         return [found[index] for index in range(len(self.samples))]
 
 
-def match_classes(model_names: Sequence[str], names: Sequence[str]) -> dict[int, int]:
-    """The model's class → the dataset's class of the same name."""
+def match_classes(model_names: Sequence[str], names: Sequence[str], prompted: bool = False) -> dict[int, int]:
+    """The model's class → the dataset's class of the same name. Other prompts take the classes left, in order."""
     if list(model_names) == list(names):
         return {index: index for index in range(len(names))}
     matched = {index: names.index(name) for index, name in enumerate(model_names) if name in names}
+    if prompted and len(matched) < len(model_names):
+        if len(model_names) != len(names):
+            raise InputError(
+                f"give one --prompt for each of the dataset's classes, in its order: {_some(names)}"
+            )
+        left = iter([index for index in range(len(names)) if index not in matched.values()])
+        matched |= {index: next(left) for index in range(len(names)) if index not in matched}
+        log.info(
+            "; ".join(f"'{model_names[own]}' stands for {names[index]}" for own, index in matched.items())
+        )
     if not matched:
         raise InputError(
             f"the weights' classes ({_some(model_names)}) share no name with the dataset's ({_some(names)})"

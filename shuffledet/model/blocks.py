@@ -37,6 +37,12 @@ class Conv(nn.Module):
         return F.silu(x) if self.activate else x
 
 
+def norm_as_line(norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
+    """Once its statistics are fixed, a norm is gain × x + shift in each channel."""
+    gain = norm.weight * torch.rsqrt(norm.get_buffer("running_var") + norm.eps)
+    return gain, norm.bias - norm.get_buffer("running_mean") * gain
+
+
 @register("scaled")
 class DWConv(Conv):
     """A depthwise Conv: each channel is filtered alone."""

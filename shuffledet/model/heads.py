@@ -92,6 +92,9 @@ class Detect(nn.Module):
         """Start from a sensible guess: objects are a few cells wide, and fill this (classes,) share of cells."""
         for layer in last_layers(self.box_branches):
             layer.get_parameter("bias").copy_(-0.4 * self.bins.repeat(4))
+        self.expect_classes(share)
+
+    def expect_classes(self, share: Tensor) -> None:
         for layer in last_layers(self.class_branches):
             layer.get_parameter("bias").copy_(share.logit(eps=1e-6))
 

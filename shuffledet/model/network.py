@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shuffledet.errors import InputError
-from shuffledet.model import attention  # noqa: F401  (registers the modules)
+from shuffledet.model import attention, text_head  # noqa: F401  (importing them registers their modules)
 from shuffledet.model.heads import Detect, HeadOutput, Level, Segment
 from shuffledet.model.registry import find_block
 from shuffledet.model.sites import place_attention
@@ -124,6 +124,7 @@ def _create(spec: ModelSpec, row: Row, inputs: Sequence[Level]) -> nn.Module:
         "scale": spec.scale,
         "scale_width": spec.scale_width,
         "class_width": spec.class_width,
+        "wordings": spec.wordings,
         "depthwise": any(other.block == "C3k2" for other in spec.rows),
     }
     given: list[Any] = []

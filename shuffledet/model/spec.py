@@ -20,6 +20,8 @@ _FAMILIES = {
     "yolo11{}": ("yolo11", None),
     "yolov8{}-seg": ("yolov8", ["Segment", ["nc", 32, 256]]),
     "yolo11{}-seg": ("yolo11", ["Segment", ["nc", 32, 256]]),
+    "yoloe-v8{}": ("yolov8", ["YOLOEDetect", ["nc", 512, True]]),
+    "yoloe-11{}": ("yolo11", ["YOLOEDetect", ["nc", 512, True]]),
 }
 BUILTIN_MODELS = {
     name.format(scale): (*entry, scale) for name, entry in _FAMILIES.items() for scale in "nsmlx"
@@ -46,6 +48,8 @@ class ModelSpec:
     max_channels: int | None
     attention: str = "none"  # as --attention takes it
     class_width: int | None = None  # set where the class branch keeps the width of pretrained weights
+    encoder: str | None = None  # where a YOLOEDetect head's text vectors came from
+    wordings: int = 1  # how many of them it holds for each class
 
     def scale_width(self, channels: int) -> int:
         if type(channels) is not int or channels < 1:

@@ -57,7 +57,7 @@ def distribution_focal_loss(side_logits: Tensor, places: Tensor, boxes: Tensor) 
 
 def prototypes_in_boxes(prototypes: Tensor, batch: Batch) -> Tensor:
     """(objects, prototypes, points): their values at each object's `box_points`."""
-    images, _, rows, columns = prototypes.shape
+    images, _, rows, _ = prototypes.shape
     x, y = box_points(batch.boxes).unbind(2)
     # With the batch stacked into one tall image, a single lookup serves objects from all of it.
     tall = prototypes.float().transpose(0, 1).flatten(1, 2)[None]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from shuffledet.config import Settings
+from shuffledet.config import Settings, anchored
 from shuffledet.data.check import size_findings
 from shuffledet.data.dataset import load_dataset, mirror_pairs
 from shuffledet.data.letterbox import usable_imgsz
@@ -21,6 +21,7 @@ from shuffledet.notes import log, report_findings
 from shuffledet.structures import Dataset
 from shuffledet.weights.checkpoint import Model
 from shuffledet.weights.loading import check_scale, is_weights, load_weights, vary
+from shuffledet.weights.text import DEFAULT_ENCODER, class_embeddings
 from shuffledet.weights.transfer import Transfer
 
 SCRATCH_LR = {"muon": 0.015, "adamw": 0.004}
@@ -50,11 +51,7 @@ def prepare(settings: Settings) -> Job:
         raise InputError(f"--nc {settings.nc} was given, but the dataset has {len(dataset.names)} classes")
 
     spec = vary(spec, len(dataset.names), settings.attention)
-    if source:
-        # The class branch's width follows the class count, but classes can only be kept with their branch.
-        kept = set(source.names) & set(dataset.names)
-        spec = replace(spec, class_width=source.network.head.class_width if kept else None)
-    network = Network(spec, settings.seed)
+    network = _build(spec, settings, dataset.names, source)
     imgsz = settings.imgsz if settings.imgsz is not None else source.imgsz if source else 640
     model = Model(network, dataset.names, usable_imgsz(imgsz, network.stride))
     samples, strides = dataset.splits["train"], network.head.strides
@@ -82,6 +79,29 @@ def _starting_point(settings: Settings) -> tuple[Model | None, ModelSpec]:
         check_scale(source, settings.scale)
         return source, source.network.spec
     return source, read_spec(settings.model or "yolo11n", settings.scale)
+
+
+def _build(spec: ModelSpec, settings: Settings, names: list[str], source: Model | None) -> Network:
+    head = spec.rows[-1]
+    reads_text = head.block == "YOLOEDetect"
+    if source:
+        # The class branch's width follows the class count, but what it knows can only be kept at its own width.
+        kept = reads_text or set(source.names) & set(names)
+        spec = replace(spec, class_width=source.network.head.class_width if kept else None)
+    if not reads_text:
+        if settings.encoder or settings.wordings:
+            raise InputError(
+                "--encoder and --wordings need a model with a YOLOEDetect head, such as yoloe-11n"
+            )
+        return Network(spec, settings.seed)
+
+    encoder = anchored(settings.encoder) or (source and source.network.spec.encoder) or DEFAULT_ENCODER
+    embeddings = class_embeddings(names, settings.wordings, encoder, source)
+    _, wordings, width = embeddings.shape
+    rows = [*spec.rows[:-1], replace(head, args=["nc", width, *head.args[2:]])]
+    network = Network(replace(spec, rows=rows, encoder=encoder, wordings=wordings), settings.seed)
+    network.head.get_buffer("embeddings").copy_(embeddings)
+    return network
 
 
 def read_data(data: str, spec: ModelSpec) -> Dataset:
@@ -114,6 +134,7 @@ def _settle(
     facts = {
         "model": settings.model or (None if pretrained else "yolo11n"),
         "attention": model.network.spec.attention,
+        "encoder": model.network.spec.encoder,
         "imgsz": model.imgsz,
         "precision": pick_precision(settings.precision, device),
     }

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from shuffledet.errors import InputError
-from shuffledet.model import blocks, heads
+from shuffledet.model import blocks, heads, text_head
 from shuffledet.model.attention.shuffle import ShuffleAttention
 from shuffledet.model.network import Network
 from shuffledet.model.spec import ModelSpec, parse_spec
@@ -28,6 +28,8 @@ _THEIR_NAMES: dict[type, dict[str, str]] = {
     heads.Detect: {"box_branches": "cv2", "class_branches": "cv3", "bins": "dfl.conv.weight"},
     heads.Segment: {"coefficient_branches": "cv4", "prototypes": "proto"},
     heads.Prototypes: {"entry": "cv1", "refine": "cv2", "exit": "cv3"},
+    text_head.YOLOEDetect: {"matchers": "cv4", "adapter": "reprta.m", "embeddings": ""},
+    text_head.TextAdapter: {"entry": "w12", "exit": "w3"},
     ShuffleAttention: {
         "channel_weight": "cweight",
         "channel_bias": "cbias",
@@ -106,8 +108,9 @@ def _translate(network: Network, theirs: dict[str, Tensor]) -> dict[str, Tensor]
         else:
             found = theirs.pop(their_name)
             ours[name] = found.flatten() if tensor.ndim == 1 else found
-    if theirs:
-        raise InputError(f"the part that holds {next(iter(theirs))} is not implemented")
+    # `savpe` serves YOLOE's visual prompts alone.
+    if left := [name for name in theirs if ".savpe." not in name]:
+        raise InputError(f"the part that holds {left[0]} is not implemented")
     return ours
 
 

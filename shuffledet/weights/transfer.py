@@ -10,6 +10,7 @@ from shuffledet.errors import InputError
 from shuffledet.model.attention.gate import Gate
 from shuffledet.model.network import Network
 from shuffledet.model.registry import find_block
+from shuffledet.model.text_head import YOLOEDetect
 from shuffledet.weights.checkpoint import Model
 
 
@@ -21,6 +22,7 @@ class Transfer:
         self.source, self.target = source, target
         self._loaded: set[nn.Module] = set()
         self._notes: list[str] = []
+        self._reads_text = any(isinstance(model.network.head, YOLOEDetect) for model in (source, target))
         twins = match_rows(source.network, target.network)
         self._rows(twins)
         self._attention(twins)
@@ -94,7 +96,8 @@ class Transfer:
                 done = [self._copy(origin, part)]
             if not all(done):
                 self._notes.append(f"{'some of ' * any(done)}the head's {name.replace('_', ' ')}")
-        if unknown := [name for name in self.target.names if name not in self.source.names]:
+        unknown = [name for name in self.target.names if name not in self.source.names]
+        if unknown and not self._reads_text:
             self._notes.append(f"the class layers of {len(unknown)} of {len(self.target.names)} classes")
 
     def _class_branch(self, origin: Any, branch: Any) -> bool:
@@ -102,7 +105,7 @@ class Transfer:
         old_names, names = self.source.names, self.target.names
         if origin is None or not self._copy(origin[:-1], branch[:-1]):
             return False
-        if old_names == names:
+        if old_names == names or self._reads_text:
             return self._copy(origin[-1], branch[-1])
         rows = {row: old_names.index(name) for row, name in enumerate(names) if name in old_names}
         for own, given in zip(branch[-1].parameters(), origin[-1].parameters(), strict=True):
