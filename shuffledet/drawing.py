@@ -40,7 +40,7 @@ def draw(
             _tint(picture, rle, class_colour(int(classes[index])))
     pen = ImageDraw.Draw(picture)
     extent = sum(picture.size) / 2
-    thickness = max(1, round(extent / 280))
+    thickness = max(1, round(extent / 220))
     for index in order:
         x1, y1, x2, y2 = (round(float(value)) for value in boxes[index])
         corners = (x1, y1, max(x1, x2 - 1), max(y1, y2 - 1))

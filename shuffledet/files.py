@@ -1,11 +1,13 @@
 """Reading users' text, YAML and JSON within stated limits, and writing files that survive a crash."""
 
+import gc
 import json
 import os
 import re
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
@@ -33,18 +35,25 @@ class FileError(InputError):
         return str(self.finding)
 
 
-def read_bytes(path: str | Path, limit: int = MAX_TEXT_BYTES) -> bytes:
+@contextmanager
+def reading(path: str | Path, limit: int) -> Iterator[tuple[FileIO, int]]:
+    """An open file and its size. Any failure to read it becomes a FileError."""
     try:
-        check_file(path, limit)
-        with open(path, "rb") as stream:  # noqa: PTH123 (building a Path costs more than reading a label)
-            return stream.read()
+        size = check_file(path, limit)
+        with FileIO(path) as stream:
+            yield stream, size
     except OSError as error:
         raise FileError(path, f"cannot be read: {error.strerror}") from None
 
 
+def read_bytes(path: str | Path, limit: int = MAX_TEXT_BYTES) -> bytes:
+    with reading(path, limit) as (stream, _):
+        return stream.readall()
+
+
 def check_file(path: str | Path, limit: int) -> int:
     """The size of an ordinary file. Reading a pipe or a device might never end."""
-    status = os.stat(path)  # noqa: PTH116
+    status = os.stat(path)  # noqa: PTH116 (building a Path costs more than reading a label file)
     if not stat.S_ISREG(status.st_mode):
         raise FileError(path, "is not a file")
     if status.st_size > limit:
@@ -53,11 +62,14 @@ def check_file(path: str | Path, limit: int) -> int:
 
 
 def read_text(path: str | Path, limit: int = MAX_TEXT_BYTES) -> str:
+    advice = "is not UTF-8 text; save it again with the encoding UTF-8"
     try:
-        return read_bytes(path, limit).decode("utf-8-sig")
+        text = read_bytes(path, limit).decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise FileError(path, "is not UTF-8 text; save it again with the encoding UTF-8", line) from None
+        raise FileError(path, advice, error.object.count(b"\n", 0, error.start) + 1) from None
+    if "\0" in text:
+        raise FileError(path, advice)
+    return text
 
 
 def read_yaml(path: str | Path, *, as_text: bool = False) -> dict[Any, Any]:
@@ -127,6 +139,18 @@ def read_json(path: str | Path, *, object_hook: Callable[[dict[str, Any]], Any] 
         raise FileError(path, "is nested too deeply to be read as JSON") from None
     except ValueError as error:  # a number with thousands of digits
         raise FileError(path, f"is not valid JSON: {error}") from None
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Parsed files have no cycles, and searching a million new objects for some takes seconds."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """The report of `check`, for a terminal."""
 
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from rich import box
 from rich.console import Console
@@ -55,8 +55,8 @@ def _splits(report: CheckReport) -> Table:
 
 
 def _sizes(report: CheckReport) -> Table:
-    ends = list(SIZE_BANDS.values())[1:]
-    table = _table(f"objects at {report.imgsz} px", *(f"under {end} px" for end in ends), "larger")
+    bands = [f"{low} to {high} px" for low, high in pairwise(SIZE_BANDS.values())]
+    table = _table(f"objects at {report.imgsz} px", *bands, "larger")
     for name, split in report.splits.items():
         table.add_row(name, *(f"{count:,}" for count in split.sizes.values()))
     return table

@@ -43,7 +43,7 @@ def read(file: Path, findings: list[Finding], *, pixels: bool) -> tuple[list[Ent
             outline = _outline(annotation.get("segmentation"), entry, place, findings)
             crowd = flag(annotation.get("iscrowd"), "'iscrowd'")
             area = None if annotation.get("area") is None else number(annotation["area"], "'area'")
-            box = _box(annotation.get("bbox"), outline)
+            box = _box(annotation.get("bbox"), outline, entry, place, findings)
             entry.labels.append(Label(place, names[category], box, outline, area, crowd, crowd))
         except ValueError as error:
             findings.append(Finding("error", str(file), f"annotation {place}: {error}"))
@@ -147,15 +147,9 @@ def _outline(value: Any, entry: Entry, place: int | str, findings: list[Finding]
         return _rle(value)
     if not isinstance(value, tuple):
         raise ValueError("its 'segmentation' should be RLE, or lists of numbers that make x, y pairs")
-    polygons = []
-    for polygon in value:
-        if len(polygon) >= 3:
-            if not np.abs(polygon).max() <= MAX_COORDINATE:
-                raise ValueError(f"its polygon holds NaN, or a value past the limit of {MAX_COORDINATE:,.0f}")
-            polygons.append(polygon)
-        elif len(polygon):
-            findings.append(entry.finding("warning", place, "a polygon part has under 3 points; left out"))
-    return polygons or None
+    if any(0 < len(polygon) < 3 for polygon in value):
+        findings.append(entry.finding("warning", place, "a polygon part has under 3 points; left out"))
+    return [polygon for polygon in value if len(polygon) >= 3] or None
 
 
 def _rle(value: dict[str, Any]) -> Rle:
@@ -175,12 +169,22 @@ def _rle(value: dict[str, Any]) -> Rle:
     return from_runs(runs, width, height)
 
 
-def _box(value: Any, outline: Outline | None) -> Box:
-    if not value and isinstance(outline, list):
-        return bounds(np.concatenate(outline))
-    if not value and outline:
+def _box(value: Any, outline: Outline | None, entry: Entry, place: int | str, findings: list[Finding]) -> Box:
+    if isinstance(outline, list):
+        points = outline[0] if len(outline) == 1 else np.concatenate(outline)
+        left, top, right, bottom = bounds(points)
+        if not all(abs(side) <= MAX_COORDINATE for side in (left, top, right, bottom)):
+            raise ValueError(f"its polygon holds NaN, or a value past the limit of {MAX_COORDINATE:,.0f}")
+        if not value:
+            return left, top, right, bottom
+    elif outline and not value:
         value = coco_mask.toBbox(outline).tolist()
     if not isinstance(value, list) or len(value) != 4:
         raise ValueError(f"its 'bbox' is {value!r:.60}; it should be [x, y, width, height]")
     x, y, width, height = [number(side, "a value of 'bbox'") for side in value]
+    if isinstance(outline, list):
+        excess = max(x - left, y - top, right - x - width, bottom - y - height)
+        if excess > 2 + 0.1 * max(width, height) and min(width, height) > 0:
+            message = f"its polygon passes its own 'bbox' by {excess:.0f} px; only the part inside is learnt"
+            findings.append(entry.finding("warning", place, message))
     return x, y, x + width, y + height

@@ -1,6 +1,9 @@
 """Loading a dataset: find its files, read the labels, look at the images, and apply the rules."""
 
-from collections.abc import Sequence
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +17,7 @@ from shuffledet.data.shapes import shapes_folder
 from shuffledet.data.split import apply_saved_split, draw_split, read_saved_split, save_split
 from shuffledet.data.survey import Picture, is_small, survey
 from shuffledet.errors import InputError
-from shuffledet.files import FileError
+from shuffledet.files import FileError, collector_paused
 from shuffledet.structures import Dataset, Finding, Sample
 
 __all__ = ["load_dataset", "mirror_pairs", "read_dataset", "save_split"]
@@ -32,6 +35,7 @@ def load_dataset(
     is trained on needs an outline. The split `all` is every image of the dataset.
     """
     dataset = read_dataset(data, splits, pixels=pixels, masks=masks)
+    dataset.findings = _varied_first(dataset.findings)
     errors = [str(finding) for finding in dataset.findings if finding.severity == "error"]
     if len(errors) == 1:
         raise InputError(errors[0])
@@ -43,6 +47,12 @@ def load_dataset(
             )
         raise InputError("\n  ".join(lines))
     return dataset
+
+
+def _varied_first(findings: list[Finding]) -> list[Finding]:
+    """One of each kind, then a second of each, and so on, so that a list cut short shows every kind."""
+    counts: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+    return sorted(findings, key=lambda finding: next(counts[re.sub(r"[\d\W]", "", finding.message)[:30]]))
 
 
 def read_dataset(
@@ -59,7 +69,8 @@ def read_dataset(
     dataset = Dataset("shapes" if is_builtin else str(path), [], [], {})
     asked = {key: SPLIT_WORDS.get(key.lower(), key) for key in splits or ()}
     try:
-        _fill(dataset, path, set(asked.values()), pixels, masks, decode_all)
+        with collector_paused():
+            _fill(dataset, path, set(asked.values()), pixels, masks, decode_all)
     except FileError as error:
         dataset.findings.append(error.finding)
     dataset.findings = list(dict.fromkeys(dataset.findings))  # splits may share files

@@ -133,11 +133,12 @@ def read_image(path: str | Path, longest: int | None = None) -> tuple[Image.Imag
     with open_image(path) as image:
         size = upright_size(image)
         if longest:
-            _draft(image, longest)
+            decode_smaller(image, longest)
         return upright_rgb(image), size
 
 
-def _draft(image: Image.Image, longest: int) -> None:
+def decode_smaller(image: Image.Image, longest: int) -> None:
+    """Let a JPEG that is not yet decoded come out reduced, with a long side of at least `longest`."""
     # A side that the factor does not divide is padded, which shifts the picture against its labels.
     # That is allowed up to a quarter of a pixel at the size that is wanted.
     for factor in (8, 4, 2):

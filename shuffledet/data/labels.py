@@ -87,8 +87,9 @@ def recorded_size(width: Any, height: Any) -> tuple[int, int] | None:
 
 def bounds(points: np.ndarray) -> Box:
     """The box round (P, 2) points."""
-    (x1, y1), (x2, y2) = points.min(axis=0).tolist(), points.max(axis=0).tolist()
-    return x1, y1, x2, y2
+    ordered = points.T.copy()
+    ordered.sort()  # quicker than a minimum and a maximum on so few; NaN goes last
+    return ordered.item(0, 0), ordered.item(1, 0), ordered.item(0, -1), ordered.item(1, -1)
 
 
 def make_sample(
@@ -191,7 +192,8 @@ def _area(label: Label) -> float:
     area = 0.0
     for polygon in label.outline:  # the shoelace formula, with each point as x + iy
         points = polygon.view(np.complex128)
-        area += abs((np.vdot(points[:-1], points[1:]) + np.vdot(points[-1], points[0])).imag) / 2
+        closing_edge = points.item(-1).conjugate() * points.item(0)
+        area += abs(np.vdot(points[:-1], points[1:]).imag + closing_edge.imag) / 2
     return min(area, box_area)
 
 

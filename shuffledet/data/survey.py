@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import struct
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,16 +12,24 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from PIL.TiffImagePlugin import STRIPBYTECOUNTS, STRIPOFFSETS, TiffImageFile
 
-from shuffledet.data.images import open_image, orientation, upright_rgb, upright_size
+from shuffledet.data.images import (
+    MAX_IMAGE_BYTES,
+    MAX_PIXELS,
+    open_image,
+    orientation,
+    upright_rgb,
+    upright_size,
+)
 from shuffledet.data.paths import exists
-from shuffledet.files import MEGABYTE, FileError, read_bytes
+from shuffledet.files import MEGABYTE, FileError, read_bytes, reading
 from shuffledet.structures import Finding
 
 # Up to both of these, decoding every image takes about a second.
 SMALL_SET_IMAGES, SMALL_SET_BYTES = 2000, 64 * MEGABYTE
 ENDINGS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
-TAIL_BYTES = 1024
+HEAD_BYTES, TAIL_BYTES = 8192, 1024
 THUMBNAIL = 16
 COPY_TOLERANCE = 0.04  # how far the thumbnails of copies may differ, as a share of their contrast
 
@@ -54,21 +63,61 @@ def survey(files: Sequence[Path], *, decode: bool) -> list[Picture | Finding]:
 
 def _look(file: Path, *, decode: bool) -> Picture | Finding:
     try:
+        head, tail, length = _ends(file)
+        fingerprint = length, zlib.crc32(tail)
+        if not decode and tail.endswith(ENDINGS["JPEG"]) and (size := _plain_jpeg_size(head)):
+            return Picture(file, size, 1, fingerprint, None)
         with open_image(file) as image:
-            size, turn = upright_size(image), orientation(image)
-            with file.open("rb", buffering=0) as stream:
-                length = stream.seek(0, os.SEEK_END)
-                stream.seek(max(0, length - TAIL_BYTES))
-                tail = stream.read()
-            thumbnail = None
-            # A file without its format's ending is probably cut short, and decoding it settles that.
-            if decode or not tail.endswith(ENDINGS.get(image.format or "", b"")):
-                image.draft(None, (3 * THUMBNAIL, 3 * THUMBNAIL))
+            picture = Picture(file, upright_size(image), orientation(image), fingerprint, None)
+            if decode or not _looks_whole(image, head, tail, length):
+                decode_smaller(image, 3 * THUMBNAIL)
                 small = upright_rgb(image).resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR)
-                thumbnail = np.asarray(small).ravel()
-            return Picture(file, size, turn, (length, zlib.crc32(tail)), thumbnail)
+                picture.thumbnail = np.asarray(small).ravel()
+            return picture
     except FileError as error:
         return error.finding
+
+
+def _looks_whole(image: Image.Image, head: bytes, tail: bytes, length: int) -> bool:
+    """False if the file may be cut short, which decoding it then settles."""
+    if image.format == "BMP":
+        return 0 < int.from_bytes(head[2:6], "little") <= length
+    if isinstance(image, TiffImageFile):
+        starts, lengths = image.tag_v2.get(STRIPOFFSETS), image.tag_v2.get(STRIPBYTECOUNTS)
+        return bool(starts and lengths) and starts[-1] + lengths[-1] <= length  # type: ignore[index]
+    # Pillow reads the whole of a WebP in order to open it.
+    return image.format == "WEBP" or (image.format in ENDINGS and tail.endswith(ENDINGS[image.format]))
+
+
+def _ends(file: Path) -> tuple[bytes, bytes, int]:
+    """A file's first and last bytes, and its length."""
+    with reading(file, MAX_IMAGE_BYTES) as (stream, length):
+        head = stream.read(HEAD_BYTES)
+        stream.seek(max(0, length - TAIL_BYTES))
+        return head, stream.read(TAIL_BYTES), length
+
+
+def _plain_jpeg_size(head: bytes) -> tuple[int, int] | None:
+    """The size of an ordinary JPEG without EXIF, else None. Pillow takes ten times as long to find it."""
+    size = None
+    at = 2 if head.startswith(b"\xff\xd8") else len(head)
+    while at + 9 <= len(head):
+        marker, length, bits, height, width = struct.unpack_from(">HHBHH", head, at)
+        if marker == 0xFFDA:  # the pixels start
+            return size
+        if marker in (0xFFC0, 0xFFC2) and bits == 8 and 0 < width * height <= MAX_PIXELS:
+            size = width, height
+        elif marker not in (
+            0xFFE0,
+            0xFFE2,
+            0xFFDB,
+            0xFFC4,
+            0xFFDD,
+            0xFFFE,
+        ):  # JFIF, colours, tables, comments
+            return None
+        at += 2 + length
+    return None
 
 
 def group_copies(pictures: Sequence[Picture], *, by_look: bool) -> list[int]:

@@ -1,0 +1,144 @@
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from shuffledet.data import survey
+from shuffledet.data.dataset import load_dataset
+from shuffledet.data.images import read_image, upright_rgb
+from shuffledet.errors import InputError
+from tests.data import writers as w
+from tests.data.writers import picture, refusal, said, write
+
+RAMP = np.linspace(0, 4095, 40 * 80).reshape(40, 80)
+
+
+def png(width, height, bits, colour_type, rows):
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, bits, colour_type, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(b"IDAT" + zlib.compress(rows)) + chunk(b"IEND")
+
+
+def colour_tiff(pixels, compress):
+    """Pillow cannot write 16-bit colour."""
+    body = zlib.compress(pixels.tobytes()) if compress else pixels.tobytes()
+    height, width, _ = pixels.shape
+    tags = {
+        256: width,
+        257: height,
+        258: 16,
+        259: 8 if compress else 1,
+        262: 2,
+        273: 8,
+        277: 3,
+        279: len(body),
+    }
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    return (
+        b"II*\0" + struct.pack("<I", 8 + len(body)) + body + struct.pack("<H", len(tags)) + entries + bytes(4)
+    )
+
+
+@pytest.fixture(params=["small", "large"])
+def data(request, tmp_path, monkeypatch):
+    """A dataset that is decoded in full, and one of which only headers are read."""
+    if request.param == "large":
+        monkeypatch.setattr(survey, "SMALL_SET_IMAGES", 0)
+    return w.yolo(tmp_path)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif"])
+def test_exif_orientation_is_applied_once(tmp_path, suffix):
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[274] = orientation
+        file = picture(tmp_path / f"a.{suffix}", exif=exif)
+        with file.open("rb") as stream:
+            expected = ImageOps.exif_transpose(Image.open(stream))
+        image, size = read_image(file)
+        assert size == expected.size == ((40, 80) if orientation >= 5 else (80, 40))
+        assert survey.survey([file], decode=False)[0].size == size
+        for result in (image, upright_rgb(image), upright_rgb(Image.open(file))):
+            assert np.array_equal(result, expected)
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    [("L", "JPEG"), ("CMYK", "JPEG"), ("P", "PNG"), ("RGBA", "PNG"), ("LA", "PNG"), ("1", "PNG")]
+    + [("RGB", kind) for kind in ("WEBP", "TIFF", "BMP", "JPEG")],
+)
+def test_any_mode_and_format_under_any_suffix_is_rgb(tmp_path, mode, kind):
+    source = Image.open(picture(tmp_path / "source.png")).convert(mode)
+    source.save(tmp_path / "a.png", kind, quality=95) if kind != "TIFF" else source.save(
+        tmp_path / "a.png", kind
+    )
+    image, size = read_image(tmp_path / "a.png")
+    assert (image.mode, size) == ("RGB", (80, 40))
+    assert np.abs(np.asarray(image, float) - np.asarray(source.convert("RGB"))).mean() < 5
+
+
+@pytest.mark.parametrize(
+    "kind", ["grey.png", "grey.tif", "float.tif", "colour.png", "colour.tif", "zipped.tif"]
+)
+def test_deep_pixels_keep_their_contrast(tmp_path, kind):
+    file, colour = tmp_path / kind, np.stack([RAMP] * 3, axis=2)
+    if kind == "colour.png":
+        write(file, png(80, 40, 16, 2, b"".join(b"\0" + row.tobytes() for row in colour.astype(">u2"))))
+    elif kind in ("colour.tif", "zipped.tif"):
+        write(file, colour_tiff(colour.astype("<u2"), compress=kind == "zipped.tif"))
+    else:
+        Image.fromarray(RAMP.astype(np.float32 if kind == "float.tif" else np.uint16)).save(file)
+    assert np.abs(np.asarray(read_image(file)[0]) - colour * 255 / 4095).max() < 0.6
+
+
+@pytest.mark.parametrize(
+    ("size", "reduced"), [((16, 16), (16, 16)), ((8000, 6000), (1000, 750)), ((4000, 30), (1000, 8))]
+)
+def test_extreme_sizes_and_reduced_decoding(tmp_path, size, reduced):
+    Image.new("L", size).save(tmp_path / "a.jpg")
+    image, full = read_image(tmp_path / "a.jpg", longest=320)
+    assert (image.size, full) == (reduced, size)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "BMP", "TIFF", "WEBP"])
+def test_a_truncated_image_is_named_and_left_as_it_is(data, kind):
+    file = picture(data.parent / "val/images/c.jpg", (400, 200), format=kind)
+    half = file.read_bytes()[: file.stat().st_size // 2]
+    write(file, half)
+    assert "c.jpg: " in refusal(data) and file.read_bytes() == half
+
+
+def test_empty_and_false_images_are_named_together(data):
+    write(data.parent / "train/images/a.jpg", "")
+    write(data.parent / "train/images/b.jpg", "<html>")
+    assert "a.jpg: the image file is empty" in refusal(data) and "b.jpg: is not an image" in refusal(data)
+
+
+def test_bytes_after_the_picture_are_harmless(data):
+    file = data.parent / "val/images/c.jpg"
+    write(file, file.read_bytes() + b"a phone's trailer")
+    assert w.scenes_of(load_dataset(data)) == w.SCENES
+
+
+@pytest.mark.parametrize("side", [12_000, 100_000])
+def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
+    with pytest.raises(InputError, match="limit of 120,000,000 pixels"):
+        read_image(write(tmp_path / "a.png", png(side, side, 8, 0, b"")))
+
+
+def test_a_renamed_copy_in_val_is_reported_as_a_pair(data):
+    write(data.parent / "val/images/c.jpg", (data.parent / "train/images/a.jpg").read_bytes())
+    assert f"c.jpg: this val picture is also in train, as {data.parent}/train/images/a.jpg" in said(
+        load_dataset(data)
+    )
+
+
+def test_so_is_a_resized_copy(tmp_path):
+    data = w.yolo(tmp_path)
+    original = Image.open(picture(tmp_path / "train/images/a.jpg", (640, 480)))
+    original.resize((300, 225)).save(tmp_path / "val/images/c.jpg", quality=70)
+    assert "also in train" in said(load_dataset(data))
