@@ -17,6 +17,7 @@ from PIL.TiffImagePlugin import STRIPBYTECOUNTS, STRIPOFFSETS, TiffImageFile
 from shuffledet.data.images import (
     MAX_IMAGE_BYTES,
     MAX_PIXELS,
+    decode_smaller,
     open_image,
     orientation,
     upright_rgb,

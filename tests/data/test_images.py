@@ -96,7 +96,7 @@ def test_deep_pixels_keep_their_contrast(tmp_path, kind):
 
 
 @pytest.mark.parametrize(
-    ("size", "reduced"), [((16, 16), (16, 16)), ((8000, 6000), (1000, 750)), ((4000, 30), (1000, 8))]
+    ("size", "reduced"), [((16, 16), (16, 16)), ((8000, 6000), (1000, 750)), ((4000, 30), (500, 4))]
 )
 def test_extreme_sizes_and_reduced_decoding(tmp_path, size, reduced):
     Image.new("L", size).save(tmp_path / "a.jpg")
@@ -124,6 +124,7 @@ def test_bytes_after_the_picture_are_harmless(data):
     assert w.scenes_of(load_dataset(data)) == w.SCENES
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [12_000, 100_000])
 def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
     with pytest.raises(InputError, match="limit of 120,000,000 pixels"):

@@ -113,7 +113,7 @@ def test_a_split_without_labels_says_where_they_were_sought(rows, tmp_path):
     ("box", "kept", "message"),
     [
         ((-2, 10, 83, 30), [(0, 10, 80, 30)], "edge by 3 px; clipped"),
-        ((50, 30, 10, 5), [(10, 5, 50, 30)], "reversed; put in order"),
+        ((40, 20, 10, 5), [(10, 5, 40, 20)], "reversed; put in order"),
         ((10, 5, 10, 30), [], "has no area; left out"),
         ((85, 5, 95, 30), [], "lies outside the 80×40 image; left out"),
         (CAT[1], [], "an exact duplicate of"),
@@ -231,7 +231,7 @@ def test_holes_parts_and_nested_objects_survive(coco):
 
 
 def test_voc_parts_unknown_sizes_other_encodings_and_empty_files(tmp_path):
-    part = "<part><name>paw</name><bndbox><xmin>1</xmin><ymin>1</ymin><xmax>2</xmax><ymax>2</ymax></bndbox></part>"
+    part = w.voc_text([("paw", (1, 1, 2, 2))]).splitlines()[2].replace("object", "part")
     write(w.voc(tmp_path) / "Annotations/c.xml", w.voc_text([CAT], (0, 0), part).encode("utf-16"))
     write(tmp_path / "Annotations/b.xml", "")
     dataset = load_dataset(tmp_path)

@@ -56,7 +56,8 @@ def voc_text(scene, size=(WIDTH, HEIGHT), extra=""):
         f"<xmax>{x2}</xmax><ymax>{y2}</ymax></bndbox></object>\n"
         for name, (x1, y1, x2, y2) in scene
     )
-    return f"<annotation>\n<size><width>{size[0]}</width><height>{size[1]}</height></size>\n{objects}</annotation>"
+    header = f"<size><width>{size[0]}</width><height>{size[1]}</height></size>"
+    return f"<annotation>\n{header}\n{objects}</annotation>"
 
 
 def labelme_json(scene, polygons=False):
