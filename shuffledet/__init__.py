@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from shuffledet.infer.export import export
     from shuffledet.infer.predict import predict, stream
     from shuffledet.infer.val import val
+    from shuffledet.study.ablate import ablate
+    from shuffledet.study.compare import compare
     from shuffledet.timing.bench import bench
     from shuffledet.timing.summary import summary
     from shuffledet.training.train import train
@@ -19,8 +21,10 @@ __version__ = "0.1.0"
 __all__ = [
     "InputError",
     "RunError",
+    "ablate",
     "bench",
     "check",
+    "compare",
     "export",
     "load",
     "predict",
@@ -32,8 +36,10 @@ __all__ = [
 
 # Each function is imported when it is first used, so that `--help` never waits for torch.
 _HOMES = {
+    "ablate": "study.ablate",
     "bench": "timing.bench",
     "check": "data.check",
+    "compare": "study.compare",
     "export": "infer.export",
     "load": "infer.detector",
     "predict": "infer.predict",

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 import shuffledet
 from shuffledet.cli import options as o
-from shuffledet.cli import tables
+from shuffledet.cli import study, tables
 from shuffledet.cli.launch import under_torchrun
 from shuffledet.cli.terminal import duration, finish, progress_bar, say
 from shuffledet.runs import new_folder
@@ -209,3 +209,7 @@ def check(
     finish(report, as_json, lambda _: view.show(report, terminal.out))
     if any(finding.severity == "error" for finding in report.findings):
         raise typer.Exit(2)
+
+
+for command in (study.ablate, study.compare):
+    app.command()(command)

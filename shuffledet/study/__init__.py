@@ -1,0 +1,1 @@
+"""Ablations: the plan, the runs, the statistics and the report."""

@@ -26,8 +26,8 @@ class ShuffleAttention(Gate):
             raise ValueError(
                 f"with {groups} groups it needs a multiple of {2 * groups} channels, not {channels}"
             )
-        self.groups = groups
         half = channels // (2 * groups)
+        self.halves = (-1, 1, 1, groups, 2, half)
         self.channel_weight = nn.Parameter(torch.zeros(half))
         self.channel_bias = nn.Parameter(torch.ones(half))
         self.spatial_weight = nn.Parameter(torch.zeros(half))
@@ -40,8 +40,8 @@ class ShuffleAttention(Gate):
         pixels = x.permute(0, 2, 3, 1).float()
         mean = pixels.mean(dim=(1, 2), keepdim=True)
         variance = (pixels - mean).square().mean(dim=(1, 2), keepdim=True)
-        channel_mean, spatial_mean = mean.unflatten(3, (self.groups, 2, -1)).unbind(4)
-        spatial_variance = variance.unflatten(3, (self.groups, 2, -1))[..., 1, :]
+        channel_mean, spatial_mean = mean.reshape(self.halves).unbind(4)
+        _, spatial_variance = variance.reshape(self.halves).unbind(4)
 
         channel_offset = self.channel_weight * channel_mean + self.channel_bias
         spatial_slope = self.spatial_weight * self.norm_weight * torch.rsqrt(spatial_variance + 1e-5)

@@ -1,0 +1,96 @@
+"""The commands that ask whether a module helps: `ablate`, `compare` and `explain`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+import shuffledet
+from shuffledet.cli import options as o
+from shuffledet.cli.launch import under_torchrun
+from shuffledet.cli.terminal import duration, finish, plain, progress_bar, say, table
+from shuffledet.cli.terminal import out as console
+
+if TYPE_CHECKING:
+    from shuffledet.study.ablate import StudyProgress
+    from shuffledet.study.analysis import Comparison
+
+Margin = Annotated[
+    float | None, Option(help="A difference in mAP under this does not matter.  [default: 0.005]")
+]
+Variants = Annotated[
+    list[str] | None,
+    Option(metavar="MODEL|KEY=VALUE,...", help="A variant with another model or settings. Repeatable."),
+]
+
+
+def ablate(
+    cfg: o.Cfg = None,
+    model: o.Model = None,
+    data: o.Data = None,
+    weights: o.Weights = None,
+    out: o.Out = None,
+    resume: Annotated[str | None, Option(metavar="DIR", help="Continue or extend this study.")] = None,
+    attention: o.Attentions = None,
+    variant: Variants = None,
+    seeds: Annotated[int | None, Option(help="Runs of each variant.  [default: 5]")] = None,
+    margin: Margin = None,
+    plugin: o.Plugin = None,
+    scale: o.Scale = None,
+    nc: o.Nc = None,
+    imgsz: o.Imgsz = None,
+    batch: o.Batch = None,
+    epochs: o.Epochs = None,
+    lr: o.Lr = None,
+    seed: Annotated[int | None, Option(help="The first seed.  [default: 0]")] = None,
+    freeze: o.Freeze = None,
+    device: o.Device = None,
+    precision: o.Precision = None,
+    pairs: o.Set = None,
+    as_json: o.Json = False,
+) -> None:
+    """Train a baseline and variants over several seeds, and say which really help."""
+    flags = o.with_settings(pairs, o.given(locals()))
+    under_torchrun(flags, cfg)
+    estimated = False
+    with progress_bar() as show:
+
+        def on_progress(now: StudyProgress) -> None:
+            nonlocal estimated
+            label, left = (
+                f"run {now.number}/{now.runs}: {now.name}, seed {now.seed}",
+                duration(now.seconds_left),
+            )
+            if now.run.row and not estimated:
+                estimated = True
+                say(f"this will take about {left}; Ctrl-C stops it, and it can be continued")
+            if now.run.row and now.run.epoch == now.run.epochs:
+                say(f"{label}, in {duration(now.run.row['seconds'])}  ({left} left)")
+            show(label, (now.number - 1 + now.run.done) / now.runs, f"{left} left")
+
+        result = shuffledet.ablate(**flags, on_progress=on_progress)
+    if result:
+        finish(result, as_json, show_comparison)
+
+
+def compare(
+    folders: Annotated[list[str], Argument(help="Runs, studies, or folders of them. The baseline first.")],
+    out: Annotated[str | None, Option(metavar="DIR", help="[default: the study's, or a new folder]")] = None,
+    margin: Margin = None,
+    data: Annotated[str | None, Option(help="Where the dataset is, if it has moved.")] = None,
+    plugin: o.Plugin = None,
+    device: o.Device = None,
+    as_json: o.Json = False,
+) -> None:
+    """The same report as ablate's, from finished runs."""
+    flags = o.given(locals())
+    finish(shuffledet.compare(flags.pop("folders"), **flags), as_json, show_comparison)
+
+
+def show_comparison(comparison: Comparison) -> None:
+    grid = table(["variant", "verdict"], ["mAP", "difference", "interval"])
+    for one in comparison.variants:
+        interval = "{:+.4f} to {:+.4f}".format(*one.interval) if one.interval else ""
+        grid.add_row(plain(one.name), one.verdict or "", f"{one.mean:.4f}", f"{one.delta:+.4f}", interval)
+    console.print(grid)

@@ -1,0 +1,84 @@
+"""The study folder: study.json, and a run folder for each arm and seed."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, Field, ValidationError
+
+from shuffledet.errors import InputError
+from shuffledet.files import read_json
+from shuffledet.training.folder import RunFolder, write_text
+
+FORMAT = 1
+
+
+class Arm(BaseModel):
+    """The baseline or a variant."""
+
+    name: str
+    folder: str = Field(pattern=r"^[a-z0-9][a-z0-9-]*$")
+    changes: dict[str, Any]  # to the study's settings, as they were asked for
+    settings: dict[str, Any]  # with nothing left open
+    identity: dict[str, str]
+
+
+class Stage(BaseModel):
+    """A study as it stood when its plan was changed, by someone who could have seen the scores."""
+
+    seeds: int
+    finished_seeds: int
+    variants: int
+    margin: float
+
+
+class Study(BaseModel):
+    format: int = FORMAT
+    data: str  # the dataset's fingerprint
+    settings: dict[str, Any]
+    seeds: list[int] = Field(min_length=1)
+    margin: float
+    arms: list[Arm] = Field(min_length=2)  # the baseline first
+    earlier: list[Stage] = []
+
+    def config(self) -> dict[str, Any]:
+        """What --cfg takes to repeat the study."""
+        variants = [{"name": arm.name} | arm.changes for arm in self.arms[1:]]
+        settings = {key: value for key, value in self.settings.items() if value is not None}
+        return {"seeds": len(self.seeds), "margin": self.margin, "variants": variants} | settings
+
+
+class StudyFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.plan = self.path / "study.json"
+        self.config = self.path / "study.yaml"
+
+    def run(self, arm: Arm, seed: int) -> RunFolder:
+        return RunFolder(self.path / "runs" / arm.folder / f"seed-{seed}")
+
+    def has_begun(self, arm: Arm, seeds: list[int]) -> bool:
+        return any(self.run(arm, seed).last.exists() or self.run(arm, seed).result.exists() for seed in seeds)
+
+    def finished_seeds(self, study: Study) -> list[int]:
+        """Those that every arm has finished."""
+        return [s for s in study.seeds if all(self.run(arm, s).result.exists() for arm in study.arms)]
+
+    def read(self) -> Study | None:
+        if not self.plan.is_file():
+            return None
+        content = read_json(self.plan)
+        if isinstance(content, dict) and content.get("format", FORMAT) != FORMAT:
+            raise InputError(
+                f"{self.plan}: it has format {content['format']}, which needs a newer shuffledet"
+            )
+        try:
+            return Study.model_validate(content)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            place = ".".join(map(str, problem["loc"]))
+            raise InputError(f"{self.plan}: it is damaged ({place}: {problem['msg']})") from None
+
+    def write(self, study: Study) -> None:
+        write_text(self.plan, study.model_dump_json(indent=1))
+        write_text(self.config, yaml.safe_dump(study.config(), sort_keys=False, allow_unicode=True))

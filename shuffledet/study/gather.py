@@ -1,0 +1,158 @@
+"""Reads finished runs, from studies or from `train`, and sorts them into arms."""
+
+import csv
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from shuffledet.errors import InputError
+from shuffledet.files import read_json, read_text, read_yaml
+from shuffledet.metrics.matching import Matches
+from shuffledet.study.folder import Study, StudyFolder
+from shuffledet.study.identity import network_digest
+from shuffledet.study.request import COMMON, setting_text
+from shuffledet.training.folder import RunFolder
+from shuffledet.weights.checkpoint import Model, read_checkpoint
+
+# Runs that differ only in these are repeats of one experiment. The network is told by its weights file.
+_ASIDE = COMMON | {"val_every", "model", "scale", "attention"}
+_DEEPEST = 4  # folders searched below the one given
+
+
+class Run:
+    """A finished run. Its scores are those of the final averaged weights."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder, self.settings = folder, read_yaml(folder.config)
+        result = read_json(folder.result)
+        try:
+            self.seed: int = self.settings["seed"]
+            self.data: str = result["data"]
+            self.final: dict[str, Any] = result["final"]
+            if self.final["box"]["map"] is None:
+                raise InputError(f"{folder.path}: its validation images hold no objects, so it has no score")
+        except (LookupError, TypeError) as error:
+            raise InputError(
+                f"{folder.path}: its result.json or config.yaml is damaged ({error!r})"
+            ) from error
+
+    @cached_property
+    def matches(self) -> Matches:
+        return Matches.load(self.folder.matches)
+
+    def model(self) -> Model:
+        return read_checkpoint(self.folder.last)[0]
+
+    def curve(self, column: str) -> dict[int, float]:
+        """Epoch → a column of metrics.csv, where it has a value."""
+        rows = csv.DictReader(read_text(self.folder.metrics).splitlines())
+        return {int(row["epoch"]): float(row[column]) for row in rows if row.get(column)}
+
+
+@dataclass
+class Group:
+    """The runs of one arm, by seed."""
+
+    name: str
+    network: str  # its digest
+    runs: list[Run]
+    plugin: str = ""  # the digest of its code, where a study recorded it
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.runs[0].settings
+
+    @property
+    def seeds(self) -> list[int]:
+        return [run.seed for run in self.runs]
+
+    def repeats(self, other: "Group") -> bool:
+        same_code = self.plugin == other.plugin or not (self.plugin and other.plugin)
+        return self.network == other.network and same_code and self.changes(other).keys() <= _ASIDE
+
+    def changes(self, other: "Group") -> dict[str, Any]:
+        """Its settings that differ from the other's."""
+        keys = [key for key in self.settings if key not in COMMON | {"val_every"}]
+        return {key: self.settings[key] for key in keys if self.settings[key] != other.settings.get(key)}
+
+
+@dataclass
+class Evidence:
+    groups: list[Group] = field(default_factory=list)  # the baseline first
+    studies: list[Study] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def gather(paths: Sequence[Path]) -> Evidence:
+    evidence = Evidence()
+    for path in dict.fromkeys(paths):
+        found = [group for place in _places(path) for group in _read(place, evidence)]
+        if not found:
+            raise InputError(
+                f"{path}: no finished run or study is {'here' if path.is_dir() else 'at this path'}"
+            )
+        if not evidence.studies:  # in a folder of runs, the plain network is the baseline
+            found.sort(key=lambda group: group.settings.get("attention") != "none")
+        for group in found:
+            _add(group, evidence)
+    if len(evidence.groups) < 2:
+        raise InputError("these runs differ only in their seeds; give the runs of a variant too")
+
+    baseline, names = evidence.groups[0], set[str]()
+    for group in evidence.groups:
+        group.runs.sort(key=lambda run: run.seed)
+        changes = ", ".join(setting_text(*change) for change in group.changes(baseline).items())
+        group.name = group.name or ("baseline" if group is baseline else changes or "edited model")
+        while group.name in names:
+            group.name += " (another)"
+        names.add(group.name)
+    return evidence
+
+
+def _places(path: Path, depth: int = 0) -> Iterator[Path]:
+    """The studies and runs at or under `path`."""
+    if StudyFolder(path).plan.is_file() or RunFolder(path).config.is_file():
+        yield path
+    elif path.is_dir() and depth < _DEEPEST:
+        for child in sorted(path.iterdir()):
+            yield from _places(child, depth + 1)
+
+
+def _read(path: Path, evidence: Evidence) -> list[Group]:
+    folder = StudyFolder(path)
+    if study := folder.read():
+        seeds = folder.finished_seeds(study)
+        if seeds != study.seeds:
+            evidence.notes.append(
+                f"The study {path.name} is unfinished: {len(seeds)} of its {len(study.seeds)} seeds are used. "
+                "Stopping because of what they show would make a false verdict more likely."
+            )
+        evidence.studies.append(study)
+        arms = [(arm, [Run(folder.run(arm, seed)) for seed in seeds]) for arm in study.arms if seeds]
+        return [Group(arm.name, arm.identity["network"], runs, arm.identity["plug-in"]) for arm, runs in arms]
+    if not RunFolder(path).result.is_file():
+        evidence.notes.append(f"The run {path} is unfinished, and is left out.")
+        return []
+    run = Run(RunFolder(path))
+    return [Group("", network_digest(run.model().network), [run])]
+
+
+def _add(group: Group, evidence: Evidence) -> None:
+    first = (evidence.groups or [group])[0].runs[0]
+    if stranger := next((run for run in group.runs if run.data != first.data), None):
+        raise InputError(
+            f"{stranger.folder.path} and {first.folder.path} were trained or scored on different data, "
+            "so their scores cannot be compared"
+        )
+    same = next((other for other in evidence.groups if other.repeats(group)), None)
+    if same is None:
+        evidence.groups.append(group)
+        return
+    if twice := [str(seed) for seed in group.seeds if seed in same.seeds]:
+        evidence.notes.append(
+            f"{group.runs[0].folder.path} repeats an earlier run with the same seed ({', '.join(twice)}). "
+            "A repeat is no new evidence, so only the first counts."
+        )
+    same.runs += [run for run in group.runs if run.seed not in same.seeds]

@@ -1,0 +1,185 @@
+"""Turns a request into a study, or adds it to a saved one. Every arm is tried before any is trained."""
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from shuffledet.config import dump_settings, make_settings
+from shuffledet.errors import InputError
+from shuffledet.hardware import autocast
+from shuffledet.notes import log
+from shuffledet.study.folder import Arm, Stage, Study, StudyFolder
+from shuffledet.study.identity import identify
+from shuffledet.study.request import COMMON, DEFAULT_MARGIN, DEFAULT_SEEDS, Request, Variant
+from shuffledet.training.prepare import Job, fingerprint, freeze, prepare
+from shuffledet.training.train import CIRCUMSTANCES
+from shuffledet.weights.loading import is_weights
+
+BASELINE = Variant("baseline", {})
+DEFAULT_VARIANT = Variant("shuffle", {"attention": "shuffle"})
+# A lone run may change its number format midway. In a study that would be taken for a variant's effect.
+FREE = CIRCUMSTANCES - {"precision"}
+# These name files, which may move. An arm's identity covers what is in them.
+BY_CONTENT = frozenset({"model", "weights", "attention", "scale"})
+
+
+def make_plan(request: Request, folder: StudyFolder) -> Study:
+    saved = folder.read()
+    if saved is None and folder.path.is_dir() and any(folder.path.glob("[!.]*")):
+        raise InputError(f"{folder.path} holds other files, and no study; choose another --out")
+    settings = _anchored((saved.settings if saved else {}) | request.settings)
+    if saved:
+        settings["plugin"] = _plugins(saved.settings["plugin"], settings["plugin"])
+        if "," in settings["device"] and "device" not in request.settings:
+            settings["device"] = "auto"  # only the command line can start a process for each
+    # An arm with nothing trained yet may still be corrected, or left out.
+    begun = [arm for arm in saved.arms if folder.has_begun(arm, saved.seeds)] if saved else []
+    if saved and begun:
+        settings = _keep_settings(settings, saved, folder)
+
+    kept = [
+        Variant(arm.name, arm.changes) for arm in (begun if request.variants or not saved else saved.arms)
+    ]
+    asked = request.variants or ([] if saved else [DEFAULT_VARIANT])
+    arms: list[Arm] = []
+    for variant in _distinct([BASELINE, *kept, *asked]):
+        old = next((arm for arm in begun if arm.name == variant.name), None)
+        arm, data = _try_arm(variant, settings, old, [*arms, *begun])
+        if saved and begun and data != saved.data:
+            raise _refusal(folder, f"the dataset {settings['data']} is not as it was")
+        if old and (
+            changed := [what for what, digest in old.identity.items() if arm.identity[what] != digest]
+        ):
+            raise _refusal(folder, f"the {changed[0]} of '{arm.name}' is not as it was")
+        if twin := next((other for other in arms if _experiment(other) == _experiment(arm)), None):
+            log.info(f"'{arm.name}' is the same experiment as '{twin.name}', so it is not trained twice")
+        elif any(other.name == arm.name for other in arms):
+            raise InputError(f"two different variants are called '{arm.name}'; give one a name=NAME")
+        else:
+            arms.append(arm)
+        if settings["precision"] == "auto":
+            settings["precision"] = arm.settings["precision"]
+    if len(arms) < 2:
+        raise InputError("no variant differs from the baseline; give an --attention or a --variant")
+
+    count = request.seeds or (len(saved.seeds) if saved else DEFAULT_SEEDS)
+    margin = request.margin or (saved.margin if saved else DEFAULT_MARGIN)
+    seeds = list(range(settings["seed"], settings["seed"] + count))
+    make_settings({"seed": seeds[-1]})
+    study = Study(data=data, settings=settings, seeds=seeds, margin=margin, arms=arms)
+    return _continued(study, saved, begun, folder) if saved else study
+
+
+def _anchored(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Every setting, with paths that work from any folder."""
+    return yaml.safe_load(dump_settings(make_settings(values)))
+
+
+def _plugins(saved: Sequence[str], given: Sequence[str]) -> list[str]:
+    """A new variant may bring a new file, and an old file may have moved."""
+    return [file for file in saved if file not in given and Path(file).exists()] + list(given)
+
+
+def _keep_settings(settings: dict[str, Any], saved: Study, folder: StudyFolder) -> dict[str, Any]:
+    """The saved settings, in today's circumstances."""
+    kept = {}
+    for key, before in saved.settings.items():
+        chosen = saved.arms[0].settings.get(key)
+        if key in FREE | BY_CONTENT:
+            continue
+        if settings[key] not in (before, chosen, "auto"):
+            raise _refusal(folder, f"its {key} is {chosen}, not {settings[key]}")
+        kept[key] = before
+    return settings | kept
+
+
+def _distinct(variants: Sequence[Variant]) -> list[Variant]:
+    named = {(variant.name, repr(_anchored(variant.changes))): variant for variant in variants}
+    return list(named.values())
+
+
+def _try_arm(
+    variant: Variant, settings: Mapping[str, Any], old: Arm | None, others: Sequence[Arm]
+) -> tuple[Arm, str]:
+    """The arm, and the fingerprint of the data that it read."""
+    anchored = _anchored(variant.changes)
+    changes = {key: anchored[key] for key in variant.changes}
+    values = dict(settings)
+    if old:  # what was once chosen for it stays chosen
+        values |= {key: value for key, value in old.settings.items() if key not in FREE | BY_CONTENT}
+    if "model" in changes and not is_weights(changes["model"] or "") and is_weights(settings["model"] or ""):
+        values["weights"] = settings["weights"] or settings["model"]  # or it alone would start untrained
+    try:
+        job = prepare(make_settings(values | changes))
+        freeze(job.model.network, job.settings.freeze)
+        _rehearse(job)
+    except InputError as error:
+        raise InputError(f"variant '{variant.name}': {error}" if changes else str(error)) from error
+    arm = Arm(
+        name=variant.name,
+        folder=old.folder if old else _free_folder(variant.name, others),
+        changes=changes,
+        settings=_anchored(job.settings.model_dump()),
+        identity=identify(job.settings, job.model.network),
+    )
+    return arm, fingerprint(job.dataset)
+
+
+def _rehearse(job: Job) -> None:
+    """A module that builds may still fail on a batch, on a map that is not square, or going backward."""
+    network = job.model.network.to(job.device)
+    images = torch.zeros(2, 3, 2 * network.stride, 3 * network.stride, device=job.device)
+    try:
+        with autocast(job.device, job.settings.precision):
+            output = network(images.contiguous(memory_format=torch.channels_last))
+        output.class_logits.sum().backward()
+    except Exception as error:  # the user's own code may raise anything
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"a trial training step failed: {type(error).__name__}: {cause}") from error
+
+
+def _free_folder(name: str, others: Sequence[Arm]) -> str:
+    stem = "-".join(re.findall(r"[a-z0-9]+", name.lower()))[:60] or "variant"
+    names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
+    return next(name for name in names if all(arm.folder != name for arm in others))
+
+
+def _experiment(arm: Arm) -> tuple[object, ...]:
+    return arm.identity, {key: value for key, value in arm.settings.items() if key not in COMMON | BY_CONTENT}
+
+
+def _continued(study: Study, saved: Study, begun: Sequence[Arm], folder: StudyFolder) -> Study:
+    """Finished seeds are never dropped, and a change of plan is put on record."""
+    finished = [s for s in saved.seeds if any(folder.run(arm, s).result.exists() for arm in begun[1:])]
+    if finished and finished[-1] not in study.seeds:
+        raise InputError(
+            f"{folder.path} has finished runs of {len(finished)} seeds, and leaving some out would be "
+            f"picking; give --seeds {len(finished)} or more"
+        )
+    study.earlier = list(saved.earlier)
+    if finished and (study.seeds, len(study.arms), study.margin) != (
+        saved.seeds,
+        len(saved.arms),
+        saved.margin,
+    ):
+        study.earlier.append(
+            Stage(
+                seeds=len(saved.seeds),
+                finished_seeds=len(finished),
+                variants=len(saved.arms) - 1,
+                margin=saved.margin,
+            )
+        )
+    return study
+
+
+def _refusal(folder: StudyFolder, cause: str) -> InputError:
+    return InputError(
+        f"{folder.path} holds a study that this one cannot be mixed with: {cause}. "
+        "Put that back, or choose another --out"
+    )
