@@ -84,7 +84,10 @@ def read_yaml(path: str | Path, *, as_text: bool = False) -> dict[Any, Any]:
             cause = "YAML allows no tabs here; use spaces"
         elif "escape" in cause:
             cause += "; put a path with backslashes in single quotes"
-        line = error.problem_mark.line + 1 if error.problem_mark else None
+        line = None
+        if mark := error.problem_mark:
+            line = mark.line + 1
+            cause += _near(text, mark.index)
         raise FileError(path, f"is not valid YAML: {cause}", line) from None
     except FileError:
         raise
@@ -93,6 +96,11 @@ def read_yaml(path: str | Path, *, as_text: bool = False) -> dict[Any, Any]:
     if not isinstance(content, dict):
         raise FileError(path, "should hold 'key: value' lines" if content else "is empty")
     return content
+
+
+def _near(text: str, index: int) -> str:
+    """The text round a fault, with characters that cannot be seen spelled out."""
+    return f", near {text[max(0, index - 24) : index + 12]!r}" if text else ", as the file is empty"
 
 
 def _check_yaml(path: str | Path, text: str) -> None:
@@ -133,7 +141,7 @@ def read_json(path: str | Path, *, object_hook: Callable[[dict[str, Any]], Any] 
     try:
         return json.loads(text, object_hook=object_hook)
     except json.JSONDecodeError as error:
-        message = f"is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+        message = f"is not valid JSON: {error.msg.removesuffix(' at')}{_near(text, error.pos)}"
         raise FileError(path, message, error.lineno) from None
     except RecursionError:
         raise FileError(path, "is nested too deeply to be read as JSON") from None

@@ -10,7 +10,17 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from shuffledet.data.labels import MAX_COORDINATE, Box, Entry, Label, bounds, flag, number, recorded_size
+from shuffledet.data.labels import (
+    MAX_COORDINATE,
+    Box,
+    Entry,
+    Label,
+    bounds,
+    class_name,
+    flag,
+    number,
+    recorded_size,
+)
 from shuffledet.data.masks import from_runs, run_lengths
 from shuffledet.data.paths import exists, split_of, subfolders, written_path
 from shuffledet.files import MAX_JSON_BYTES, FileError, read_json, read_text
@@ -62,10 +72,10 @@ def peek(file: Path) -> tuple[list[Entry], dict[int, str]]:
 def _names(categories: list[dict[str, Any]]) -> dict[int, str]:
     names: dict[int, str] = {}
     for category in categories:
-        key, name = _id(category, "id"), category.get("name")
-        if not isinstance(key, int) or name is None:
+        key, name = _id(category, "id"), class_name(category.get("name"))
+        if not isinstance(key, int) or not name:
             raise ValueError(f"the category {category!r:.80} needs a whole number as its 'id', and a 'name'")
-        if names.setdefault(key, str(name)) != str(name):
+        if names.setdefault(key, name) != name:
             raise ValueError(f"category id {key} is both '{names[key]}' and '{name}'")
     # Of two with one name the last keeps it, since Roboflow's unused parent category comes first.
     last = {name: key for key, name in sorted(names.items())}

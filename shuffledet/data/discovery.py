@@ -73,11 +73,12 @@ def _coco_files(folder: Path) -> list[Path]:
 
 
 def _is_coco(file: Path) -> bool:
-    """By a word that a damaged file still has, so that its reader can say what is wrong."""
+    """By signs that a damaged or empty file still has, so that its reader can say what is wrong."""
     with suppress(FileError):
-        content = read_bytes(file, MAX_JSON_BYTES)
-        return any('"images"'.encode(encoding) in content for encoding in ("utf-8", "utf-16-le"))
-    return file.name.startswith("instances")
+        if content := read_bytes(file, MAX_JSON_BYTES):
+            words = ('"images"', '"annotations"')
+            return any(word.encode(code) in content for code in ("utf-8", "utf-16-le") for word in words)
+    return re.search("instances|annotations|coco|^(train|val|valid|test)$", file.stem) is not None
 
 
 def _coco_splits(folder: Path, files: list[Path]) -> Splits:

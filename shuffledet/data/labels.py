@@ -1,6 +1,7 @@
 """Labels as the readers find them, and the rules that turn them into samples whatever their format."""
 
 import math
+import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -66,6 +67,11 @@ def number(value: Any, what: str) -> float:
     if not math.isfinite(result):
         raise ValueError(f"{what} is {value}, which is not a finite number")
     return result
+
+
+def class_name(value: Any) -> str:
+    """A name without the differences that nobody can see: outer spaces, and how accents are encoded."""
+    return "" if value is None else unicodedata.normalize("NFC", str(value).strip())
 
 
 def flag(value: Any, what: str) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shuffledet.data.discovery import Splits, discover, place_in, with_siblings
-from shuffledet.data.labels import MAX_CLASSES
+from shuffledet.data.labels import MAX_CLASSES, class_name
 from shuffledet.data.paths import (
     SPLIT_WORDS,
     absolute,
@@ -167,11 +167,11 @@ def _yaml_names(layout: Layout, names: Any, nc: Any) -> list[str] | None:
         names = _read_names(listing)
     elif names is None:
         names = _find_names(layout.root, layout.splits) or [str(index) for index in range(count)]
-    if not all(isinstance(name, str) and name for name in names):
-        raise FileError(file, "each entry of 'names' should be a name; quote any that holds : [ or #")
+    if not all(isinstance(name, str) and name.strip() for name in names):
+        raise FileError(file, "an entry of 'names' is empty or is not one name; quote any with : [ or #")
     if count and count != len(names):
         raise FileError(file, f"'nc' is {count}, but 'names' holds {len(names)}")
-    return names or None
+    return [class_name(name) for name in names] or None
 
 
 def _find_names(root: Path, splits: Splits) -> list[str] | None:
@@ -184,7 +184,7 @@ def _find_names(root: Path, splits: Splits) -> list[str] | None:
 
 
 def _read_names(file: Path) -> list[str]:
-    names = [line.strip() for line in read_text(file).rstrip().splitlines()]
+    names = [class_name(line) for line in read_text(file).rstrip().splitlines()]
     if not names:
         raise FileError(file, "names no class")
     if "" in names:

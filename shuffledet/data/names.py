@@ -1,7 +1,8 @@
 """The list of classes, the same whichever splits are read, and what the names say about mirroring."""
 
+import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from shuffledet.data.labels import Entry
 from shuffledet.data.layout import Layout
@@ -20,6 +21,7 @@ def class_names(
     names = list(dict.fromkeys(name for _, name in listed))
     used = {label.name for entry in entries for label in entry.labels}
     names += sorted({name for name in used if isinstance(name, str)}.difference(names))
+    findings += [Finding("warning", str(layout.file), text) for text in _likely_typos(names, categories)]
     if numbers := [name for name in used if isinstance(name, int)]:
         if names:
             message = "mixes numbered YOLO labels with named ones; list the 'names' in a data.yaml"
@@ -29,6 +31,18 @@ def class_names(
         findings.append(Finding("warning", str(layout.file), message))
         return [str(index) for index in range(max(numbers) + 1)]
     return names
+
+
+def _likely_typos(names: list[str], categories: Sequence[dict[int, str]]) -> Iterator[str]:
+    spellings: dict[str, str] = {}
+    for name in names:
+        first = spellings.setdefault(re.sub(r"[\s_.-]", "", name.casefold()), name)
+        if first != name and len(name) > 1:  # single letters may well differ by case alone
+            yield f"'{first}' and '{name}' are spelled differently, so they are separate classes"
+    for one, other in itertools.combinations(categories, 2):
+        for key in sorted(one.keys() & other.keys()):
+            if one[key] != other[key] and one[key] not in other.values() and other[key] not in one.values():
+                yield f"category {key} is '{one[key]}' in one file and '{other[key]}' in another: two classes"
 
 
 def _distinct(layout: Layout, findings: list[Finding]) -> list[str]:

@@ -32,7 +32,9 @@ SMALL_SET_IMAGES, SMALL_SET_BYTES = 2000, 64 * MEGABYTE
 ENDINGS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 HEAD_BYTES, TAIL_BYTES = 8192, 1024
 THUMBNAIL = 16
-COPY_TOLERANCE = 0.04  # how far the thumbnails of copies may differ, as a share of their contrast
+# How far the thumbnails of copies may differ: a share of their contrast, or in a faint picture the grey
+# levels that saving a JPEG again adds, as long as those are still well below its contrast.
+COPY_SHARE, JPEG_NOISE, FAINT_SHARE = 0.08, 2, 0.4
 
 
 @dataclass(slots=True)
@@ -160,5 +162,6 @@ def _group_by_look(pictures: Sequence[Picture]) -> list[int]:
             own = thumbnails[index].astype(np.float32)
             contrast = np.sqrt(own.reshape(-1, 3).var(axis=0).mean())
             distance = np.sqrt(np.square(thumbnails[near] - own).mean(axis=1))
-            groups[near[distance <= COPY_TOLERANCE * contrast]] = index
+            tolerance = max(COPY_SHARE * contrast, min(JPEG_NOISE, FAINT_SHARE * contrast))
+            groups[near[distance <= tolerance]] = index
     return groups.tolist()

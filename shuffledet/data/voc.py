@@ -3,7 +3,7 @@
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
-from shuffledet.data.labels import MAX_LABEL_BYTES, Entry, Label, flag, number, recorded_size
+from shuffledet.data.labels import MAX_LABEL_BYTES, Entry, Label, class_name, flag, number, recorded_size
 from shuffledet.files import FileError, read_bytes
 from shuffledet.structures import Finding
 
@@ -24,9 +24,9 @@ def read(entry: Entry, findings: list[Finding]) -> None:
 
 def _label(line: int, element: Element) -> Label:
     # Only direct children count: a <part>, such as a person's hand, has a name and a box of its own.
-    name, box = _text(element, "name"), element.find("bndbox")
-    if name is None or box is None:
-        raise ValueError(f"the object has no <{'name' if name is None else 'bndbox'}>")
+    name, box = class_name(element.findtext("name")), element.find("bndbox")
+    if not name or box is None:
+        raise ValueError(f"the object has no <{'bndbox' if name else 'name'}>")
     x1, y1, x2, y2 = (number(_text(box, tag), f"<{tag}>") for tag in ("xmin", "ymin", "xmax", "ymax"))
     return Label(line, name, (x1, y1, x2, y2), ignored=flag(_text(element, "difficult"), "<difficult>"))
 

@@ -14,6 +14,9 @@ from shuffledet.drawing import class_colour, draw, sheet
 from shuffledet.errors import InputError
 from tests.data import writers as w
 
+# Raised inside pycocotools under NumPy 2.
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
+
 
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):

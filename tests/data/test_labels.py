@@ -259,6 +259,22 @@ def test_a_name_that_is_not_declared(tmp_path):
     assert "c.xml, line 3: class 'cat' is not among the dataset's names; did you mean 'Cat'?" in refusal(data)
 
 
+def test_names_that_look_alike_are_one_class_or_are_reported(tmp_path):
+    scene = [(name, (1, 1, 9, 9 + index)) for index, name in enumerate(["caf\xe9", "cafe\u0301 ", "Caf\xe9"])]
+    dataset = load_dataset(w.labelme(tmp_path, {"val": {"c": scene}}))
+    assert dataset.names == ["Café", "café"] and "spelled differently" in said(dataset)
+
+
+def test_a_coco_category_that_is_renamed_in_one_split_is_reported(tmp_path):
+    write(w.coco(tmp_path) / "annotations/instances_val2017.json", w.coco_json(SCENES["val"], ["cat", "pup"]))
+    assert "category 2 is 'dog' in one file and 'pup' in another" in said(load_dataset(tmp_path))
+
+
+def test_an_emptied_coco_file_is_named(tmp_path):
+    write(w.coco(tmp_path) / "annotations/instances_train2017.json", "")
+    assert "instances_train2017.json, line 1: is not valid JSON" in refusal(tmp_path)
+
+
 def test_labelme_circles_groups_and_lines(tmp_path):
     content = w.labelme_json([("cat", (0, 0, 10, 10)), ("cat", (20, 0, 30, 10))], polygons=True)
     for shape in content["shapes"]:

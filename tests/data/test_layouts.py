@@ -98,7 +98,7 @@ def test_names_stay_as_typed(data, names):
         ("nc: many\n" + NAMES, "'nc' is 'many'"),
         ("names: {1: cat, 2: dog}", "none numbered 0"),
         ("names: cat, dog", "should be a list"),
-        ("names: [cat, {a: b}]", "should be a name"),
+        ("names: [cat, {a: b}]", "is not one name"),
         ("kpt_shape: [17, 3]\n" + NAMES, "keypoints"),
         ("valid: val/images\n" + NAMES, "val split twice"),
     ],
