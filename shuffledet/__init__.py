@@ -8,6 +8,7 @@ from shuffledet.errors import InputError, RunError
 if TYPE_CHECKING:
     from shuffledet.data.check import check
     from shuffledet.infer.detector import load
+    from shuffledet.infer.explain import explain
     from shuffledet.infer.export import export
     from shuffledet.infer.predict import predict, stream
     from shuffledet.infer.val import val
@@ -25,6 +26,7 @@ __all__ = [
     "bench",
     "check",
     "compare",
+    "explain",
     "export",
     "load",
     "predict",
@@ -40,6 +42,7 @@ _HOMES = {
     "bench": "timing.bench",
     "check": "data.check",
     "compare": "study.compare",
+    "explain": "infer.explain",
     "export": "infer.export",
     "load": "infer.detector",
     "predict": "infer.predict",

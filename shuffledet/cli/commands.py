@@ -145,6 +145,7 @@ def export(
     weights: o.WeightsArgument,
     format: Annotated[str, Option(help="The only one is onnx.")] = "onnx",
     out: Annotated[str | None, Option(metavar="FILE", help="[default: beside the weights]")] = None,
+    fixed: Annotated[bool, Option("--fixed", help="Take one square image, not any batch and size.")] = False,
     imgsz: o.Imgsz = None,
     prompt: o.Prompt = None,
     encoder: o.Encoder = None,
@@ -163,6 +164,7 @@ def summary(
     scale: o.Scale = None,
     nc: o.Nc = None,
     imgsz: o.Imgsz = None,
+    diagram: Annotated[str | None, Option(metavar="FILE.svg", help="Draw the network too.")] = None,
     as_json: o.Json = False,
 ) -> None:
     """The layers, with shapes, parameters and FLOPs."""
@@ -211,5 +213,5 @@ def check(
         raise typer.Exit(2)
 
 
-for command in (study.ablate, study.compare):
+for command in (study.ablate, study.compare, study.explain):
     app.command()(command)

@@ -11,10 +11,14 @@ from shuffledet.cli import options as o
 from shuffledet.cli.launch import under_torchrun
 from shuffledet.cli.terminal import duration, finish, plain, progress_bar, say, table
 from shuffledet.cli.terminal import out as console
+from shuffledet.runs import new_folder
 
 if TYPE_CHECKING:
     from shuffledet.study.ablate import StudyProgress
     from shuffledet.study.analysis import Comparison
+
+STYLES = {"better": "green", "worse": "red"}
+WHOLE_TABLE = 104  # columns
 
 Margin = Annotated[
     float | None, Option(help="A difference in mAP under this does not matter.  [default: 0.005]")
@@ -88,9 +92,42 @@ def compare(
     finish(shuffledet.compare(flags.pop("folders"), **flags), as_json, show_comparison)
 
 
+def explain(
+    weights: Annotated[list[str], Argument(help="The models to set side by side, the baseline first.")],
+    source: Annotated[list[str], Option(help="An image, a folder or a pattern. Repeatable.")],
+    out: o.Out = None,
+    site: Annotated[
+        str | None,
+        Option(metavar="SITES", help="Where to look: p5, backbone.p4, 9.  [default: the head's inputs]"),
+    ] = None,
+    classes: Annotated[list[str] | None, Option(metavar="A,B", help="Explain these classes only.")] = None,
+    conf: Annotated[float | None, Option(help="The lowest score explained.  [default: 0.25]")] = None,
+    imgsz: o.Imgsz = None,
+    device: o.Device = None,
+    plugin: o.Plugin = None,
+    as_json: o.Json = False,
+) -> None:
+    """Heatmaps of what each model's detections rest on, side by side."""
+    flags = {"out": new_folder("explain")} | o.given(locals())
+    result = shuffledet.explain(flags.pop("weights"), **flags)
+    finish(result, as_json, lambda _: say(f"explained {len(result.images):,} images in {flags['out']}"))
+
+
 def show_comparison(comparison: Comparison) -> None:
-    grid = table(["variant", "verdict"], ["mAP", "difference", "interval"])
-    for one in comparison.variants:
-        interval = "{:+.4f} to {:+.4f}".format(*one.interval) if one.interval else ""
-        grid.add_row(plain(one.name), one.verdict or "", f"{one.mean:.4f}", f"{one.delta:+.4f}", interval)
+    from shuffledet.study import tables, wording
+
+    grid = table(tables.HEADINGS[:1], tables.HEADINGS[1:])
+    rows, verdicts = tables.main_rows(comparison), [one.verdict for one in comparison.variants]
+    for row, style in zip(rows, ["", *map(STYLES.get, verdicts[1:])], strict=True):
+        grid.add_row(*map(plain, row), style=style)
+    if console.width < WHOLE_TABLE:  # the verdicts and intervals are spelled out under it
+        del grid.columns[3:5]
     console.print(grid)
+    console.print(plain(wording.caption(comparison)), style="dim")
+    for one in comparison.variants[1:]:
+        console.print(plain(f"\n{one.name}: {one.verdict}"), style=f"bold {STYLES.get(one.verdict, '')}")
+        console.print(f"{wording.finding(one, comparison)} {wording.single_pair(one, comparison)}")
+    for note in comparison.notes:
+        console.print(plain(f"\nnote: {note}"), style="yellow")
+    console.print(plain(f"\n{wording.headline(comparison)}"), style="bold")
+    console.print(plain(f"report: {comparison.report}"), soft_wrap=True)

@@ -8,8 +8,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
+from shuffledet import __version__
 from shuffledet.config import make_settings
 from shuffledet.errors import InputError, RunError
+from shuffledet.hardware import describe, pick_device
 from shuffledet.notes import log
 from shuffledet.runs import new_folder
 from shuffledet.study.analysis import Comparison
@@ -74,7 +78,7 @@ def ablate(
             raise
         if not ranks.leads:
             return None
-        return compare(folder.path, device=study.settings["device"], plugin=study.settings["plugin"])
+        return compare(folder.path, **{key: study.settings[key] for key in ("data", "device", "plugin")})
 
 
 def _open(request: Request, folder: StudyFolder, stack: ExitStack) -> tuple[Study, list[Task]]:
@@ -85,9 +89,13 @@ def _open(request: Request, folder: StudyFolder, stack: ExitStack) -> tuple[Stud
     stack.enter_context(locked(folder.path))
     if folder.read() != before:
         raise InputError(f"{folder.path}: another study has just taken this folder")
-    folder.write(study)
     # Seed by seed, so that a study stopped at any point is still paired.
     tasks = [(arm, s) for s in study.seeds for arm in study.arms if not folder.run(arm, s).result.exists()]
+    hardware = describe(pick_device(study.settings["device"]))
+    machine = f"shuffledet {__version__} and torch {torch.__version__} on {hardware}"
+    if tasks and machine not in study.machines:
+        study.machines.append(machine)
+    folder.write(study)
     total, chosen = len(study.seeds) * len(study.arms), study.arms[0].settings
     log.info(
         f"{'; '.join(arm.name for arm in study.arms)} × {len(study.seeds)} seeds: {len(tasks)} of {total} runs "

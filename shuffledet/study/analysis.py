@@ -79,7 +79,7 @@ def analyse(evidence: Evidence, margin: float, device: torch.device, out: Path) 
     resampled = [
         statistics.resampled_scores([run.matches for run in group.runs])
         for group in groups
-        if has_matches(groups, metric)
+        if has_matches(groups)
     ]
     outcomes = [baseline]
     for number, outcome in enumerate(others, start=1):
@@ -104,9 +104,9 @@ def analyse(evidence: Evidence, margin: float, device: torch.device, out: Path) 
     )
 
 
-def has_matches(groups: Sequence[Group], metric: str) -> bool:
+def has_matches(groups: Sequence[Group]) -> bool:
     """A segmenter keeps the image-by-image record of its masks only, so it has none to set beside a detector's."""
-    return all(("mask" in group.runs[0].final) == (metric == "mask") for group in groups)
+    return len({"mask" in group.runs[0].final for group in groups}) == 1
 
 
 def measure_costs(groups: Sequence[Group], device: torch.device) -> list[Cost]:

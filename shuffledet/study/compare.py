@@ -6,10 +6,12 @@ from pathlib import Path
 from shuffledet.errors import InputError
 from shuffledet.hardware import pick_device
 from shuffledet.model.registry import load_plugins
+from shuffledet.notes import log
 from shuffledet.runs import new_folder
-from shuffledet.study.analysis import Comparison, analyse
-from shuffledet.study.folder import StudyFolder
-from shuffledet.study.gather import gather
+from shuffledet.study.analysis import Comparison, analyse, has_matches
+from shuffledet.study.examples import find_examples, validation_data
+from shuffledet.study.gather import gather, is_one_study
+from shuffledet.study.report import write_report
 from shuffledet.study.request import DEFAULT_MARGIN, check_margin
 
 
@@ -33,8 +35,16 @@ def compare(
     margin, chosen = check_margin(margin), pick_device(device)
     load_plugins(plugin)
     evidence = gather(paths)
-    one_study = len(paths) == 1 and StudyFolder(paths[0]).plan.is_file()
-    out = Path(out or (paths[0] if one_study else new_folder("compare")))
+    out = Path(out or (paths[0] if is_one_study(paths) else new_folder("compare")))
     margin = margin or (evidence.studies[0].margin if evidence.studies else DEFAULT_MARGIN)
+    groups, dataset = evidence.groups, None
+    try:
+        dataset = validation_data(str(data or groups[0].settings.get("data")), groups[0])
+    except InputError:
+        if data:
+            raise
+        log.warning("the dataset is not where it was, so the report shows no images; --data can point to it")
     comparison = analyse(evidence, margin, chosen, out)
+    examples = find_examples(groups, dataset, chosen) if dataset and has_matches(groups) else []
+    write_report(comparison, evidence, paths, examples)
     return comparison

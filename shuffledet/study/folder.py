@@ -40,6 +40,7 @@ class Study(BaseModel):
     margin: float
     arms: list[Arm] = Field(min_length=2)  # the baseline first
     earlier: list[Stage] = []
+    machines: list[str] = []  # the software and hardware that have trained its runs
 
     def config(self) -> dict[str, Any]:
         """What --cfg takes to repeat the study."""

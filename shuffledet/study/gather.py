@@ -111,6 +111,10 @@ def gather(paths: Sequence[Path]) -> Evidence:
     return evidence
 
 
+def is_one_study(paths: Sequence[Path]) -> bool:
+    return len(paths) == 1 and StudyFolder(paths[0]).plan.is_file()
+
+
 def _places(path: Path, depth: int = 0) -> Iterator[Path]:
     """The studies and runs at or under `path`."""
     if StudyFolder(path).plan.is_file() or RunFolder(path).config.is_file():

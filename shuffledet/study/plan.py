@@ -161,7 +161,7 @@ def _continued(study: Study, saved: Study, begun: Sequence[Arm], folder: StudyFo
             f"{folder.path} has finished runs of {len(finished)} seeds, and leaving some out would be "
             f"picking; give --seeds {len(finished)} or more"
         )
-    study.earlier = list(saved.earlier)
+    study.earlier, study.machines = list(saved.earlier), list(saved.machines)
     if finished and (study.seeds, len(study.arms), study.margin) != (
         saved.seeds,
         len(saved.arms),

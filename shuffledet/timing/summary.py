@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from shuffledet.data.letterbox import usable_imgsz
 from shuffledet.model.network import Network
 from shuffledet.model.registry import find_block, load_plugins
+from shuffledet.timing.diagram import draw_diagram
 from shuffledet.weights.loading import open_model
 
 
@@ -53,11 +54,15 @@ def summary(
     nc: int | None = None,
     imgsz: int | None = None,
     plugin: Sequence[str | Path] = (),
+    diagram: str | Path | None = None,
 ) -> Summary:
-    """Shapes, parameters and FLOPs, layer by layer."""
+    """Shapes, parameters and FLOPs, layer by layer. `diagram` names an SVG file to draw them in."""
     load_plugins(plugin)
     opened = open_model(model, scale, nc, attention)
-    return summarise(opened.network, opened.imgsz if imgsz is None else imgsz)
+    result = summarise(opened.network, opened.imgsz if imgsz is None else imgsz)
+    if diagram:
+        draw_diagram(result, diagram)
+    return result
 
 
 @torch.no_grad()

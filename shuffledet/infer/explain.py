@@ -1,0 +1,150 @@
+"""`explain`: heatmaps of what a model's detections rest on, by LayerCAM (Jiang et al., 2021).
+
+The class logits of the confident cells are summed, and the sum's gradient is taken at a feature map. A place
+is hot where features are strong that would raise the sum.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib import colormaps
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional as F
+
+from shuffledet.data.images import image_ids, read_image
+from shuffledet.data.letterbox import letterbox, load_picture, margins
+from shuffledet.drawing import LARGEST_TILE, sheet
+from shuffledet.errors import InputError
+from shuffledet.files import atomic_write
+from shuffledet.hardware import pick_device
+from shuffledet.infer.detector import Detector, Filter
+from shuffledet.infer.engine import TorchEngine
+from shuffledet.infer.predict import Sources, find_sources
+from shuffledet.model.network import Network
+from shuffledet.model.registry import load_plugins
+from shuffledet.model.sites import place_attention
+from shuffledet.runs import new_folder
+from shuffledet.weights.checkpoint import Model
+from shuffledet.weights.loading import load_weights
+
+OPACITY = 0.62
+
+
+@dataclass(frozen=True)
+class Explanation:
+    models: list[str]
+    images: dict[Path, Path]  # each source → its sheet
+
+    def to_json(self) -> dict[str, Any]:
+        images = [{"file": str(file), "heatmaps": str(drawn)} for file, drawn in self.images.items()]
+        return {"models": self.models, "images": images}
+
+
+class Explainer:
+    """One model, ready to give heatmaps."""
+
+    def __init__(
+        self,
+        model: Model,
+        device: torch.device,
+        site: str | None = None,
+        classes: Iterable[str | int] | None = None,
+        conf: float = Filter.conf,
+        imgsz: int | None = None,
+    ) -> None:
+        self.detector = Detector(TorchEngine(model, device))
+        self.keep = Filter(conf, classes=self.detector.pick_classes(classes))
+        self.imgsz = self.detector.pick_imgsz(imgsz)
+        # The engine's fused copy has no gradients, so the network itself is run.
+        self.network, self.device = model.network.to(device).eval().requires_grad_(False), device
+        self.rows = _rows_at(self.network, site)
+
+    def heatmap(self, file: Path) -> np.ndarray:
+        """(rows, columns) from 0 to 1, over the picture as the model saw it. All 0 if nothing was found."""
+        picture = load_picture(file, self.imgsz)
+        canvas = self.detector.canvas(picture)
+        maps, logits = self._run(letterbox([picture], canvas, self.device))
+        if self.keep.classes is not None:
+            logits = logits[..., list(self.keep.classes)]
+        confident = logits[logits.sigmoid() > self.keep.conf].sum()
+        gradients = torch.autograd.grad(confident, maps, materialize_grads=True)
+        heat = torch.zeros(canvas, device=self.device)
+        for x, gradient in zip(maps, gradients, strict=True):
+            own = (x.detach() * gradient.relu()).sum(dim=1, keepdim=True).relu()
+            heat += F.interpolate(own, canvas, mode="bilinear")[0, 0]
+        (top, left), (rows, columns, _) = margins(picture, canvas), picture.pixels.shape
+        heat = heat[top : top + rows, left : left + columns]
+        return (heat / heat.max().clamp(min=1e-12)).cpu().numpy()
+
+    def _run(self, images: Tensor) -> tuple[list[Tensor], Tensor]:
+        """The maps at the chosen rows, after any attention there, and the (1, cells, classes) logits."""
+        maps: list[Tensor] = []
+        last_stage = {number: module for number, _, module in self.network.stages()}
+        hooks = [last_stage[row].register_forward_hook(lambda _, __, x: maps.append(x)) for row in self.rows]
+        try:
+            return maps, self.network.head.classify(self.network.features(images.requires_grad_()))
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+
+@torch.enable_grad()
+def explain(
+    *weights: str | Path | Sequence[str | Path],
+    source: Sources,
+    out: str | Path | None = None,
+    site: str | None = None,
+    classes: Sequence[str | int] | None = None,
+    conf: float = Filter.conf,
+    imgsz: int | None = None,
+    device: str = "auto",
+    plugin: Sequence[str | Path] = (),
+) -> Explanation:
+    """For each image, write a sheet with the picture and each model's heatmap."""
+    names = [str(name) for entry in weights for name in ([entry] if isinstance(entry, str | Path) else entry)]
+    if not names:
+        raise InputError("give the weights to explain")
+    files, folder, chosen = find_sources(source), Path(out or new_folder("explain")), pick_device(device)
+    sheets = {file: folder / f"{stem}.jpg" for file, stem in zip(files, image_ids(files), strict=True)}
+    if taken := next((path for path in sheets.values() if path.exists()), None):
+        raise InputError(f"{taken} already exists, and nothing is overwritten; choose another --out")
+    load_plugins(plugin)
+    explainers = [Explainer(load_weights(name), chosen, site, classes, conf, imgsz) for name in names]
+    titles = [explainer.network.spec.title for explainer in explainers]
+    if len(set(titles)) < len(titles):
+        titles = image_ids([Path(name) for name in names])
+
+    for file, path in sheets.items():
+        image, _ = read_image(file, LARGEST_TILE)
+        zoom = LARGEST_TILE / max(image.size)
+        image = image.resize((max(round(image.width * zoom), 1), max(round(image.height * zoom), 1)))
+        heatmaps = [explainer.heatmap(file) for explainer in explainers]
+        captions = [
+            t + ": found nothing" * (not heat.any()) for t, heat in zip(titles, heatmaps, strict=True)
+        ]
+        tiles = [image, *(overlay(image, heat) for heat in heatmaps)]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path) as temporary:
+            sheet(tiles, len(tiles), [file.name, *captions]).save(temporary, quality=92)
+    return Explanation(titles, sheets)
+
+
+def overlay(image: Image.Image, heat: np.ndarray) -> Image.Image:
+    """The picture in grey, so that every colour on it is heat."""
+    heat = np.asarray(Image.fromarray(heat).resize(image.size, Image.Resampling.BILINEAR))
+    colours = Image.fromarray(colormaps["inferno"](heat, bytes=True)).convert("RGB")
+    return Image.blend(image.convert("L").convert("RGB"), colours, OPACITY)
+
+
+def _rows_at(network: Network, site: str | None) -> list[int]:
+    if site is None:
+        return sorted(set(network.spec.rows[-1].sources))
+    try:  # a site is wherever --attention would put a module
+        return list(place_attention(replace(network.spec, attention=f"se@{site}"), network.levels))
+    except InputError as error:
+        raise InputError(f"--site {site}: {str(error).partition(': ')[2]}") from None

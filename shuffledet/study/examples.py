@@ -1,0 +1,77 @@
+"""The validation images on which a variant gained or lost the most."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+
+from shuffledet.data.dataset import load_dataset
+from shuffledet.data.images import read_image
+from shuffledet.drawing import draw
+from shuffledet.errors import InputError
+from shuffledet.infer.detector import Detector, Filter
+from shuffledet.infer.engine import TorchEngine
+from shuffledet.metrics.curves import best_confidence, image_quality
+from shuffledet.structures import Dataset, Sample
+from shuffledet.study.gather import Group
+
+SHOWN = 2  # images gained, and as many lost
+SIDE = 400
+
+
+@dataclass(frozen=True)
+class Example:
+    file: str
+    before: float  # the image's F1, as a mean over the baseline's runs
+    after: float
+    pictures: list[Image.Image]  # the labels, the baseline's detections and the variant's
+
+
+def validation_data(data: str, group: Group) -> Dataset:
+    dataset = load_dataset(data, ["val"])
+    if [str(sample.id) for sample in dataset.splits["val"]] != group.runs[0].matches.image_ids.tolist():
+        raise InputError(f"{data}: these are not the validation images that the runs were scored on")
+    return dataset
+
+
+def find_examples(groups: Sequence[Group], dataset: Dataset, device: torch.device) -> list[list[Example]]:
+    """For each variant, from its largest gain down to its largest loss."""
+    baseline, *variants = (_Witness(group, device) for group in groups)
+    found = []
+    for variant in variants:
+        gain = variant.quality - baseline.quality
+        order = np.argsort(-gain, kind="stable")
+        chosen = [*order[gain[order] > 0][:SHOWN], *order[gain[order] < 0][-SHOWN:]]
+        examples = []
+        for index in chosen:
+            sample = dataset.splits["val"][index]
+            image, _ = read_image(sample.file, SIDE)
+            zoom = SIDE / max(image.size)
+            image = image.resize((max(round(image.width * zoom), 1), max(round(image.height * zoom), 1)))
+            pictures = [draw(image, sample.boxes * image.width / sample.width, sample.classes, dataset.names)]
+            pictures += [witness.show(sample, image) for witness in (baseline, variant)]
+            examples.append(
+                Example(sample.file.name, baseline.quality[index], variant.quality[index], pictures)
+            )
+        found.append(examples)
+    return found
+
+
+class _Witness:
+    """An arm's quality on each image, and its most typical run to show the detections of."""
+
+    def __init__(self, group: Group, device: torch.device) -> None:
+        qualities = np.array([image_quality(run.matches) for run in group.runs])
+        self.quality = qualities.mean(axis=0)
+        run = group.runs[int(np.square(qualities - self.quality).sum(axis=1).argmin())]
+        self.detector = Detector(TorchEngine(run.model(), device))
+        # A detection that scores exactly the threshold counts in the F1, so it must be drawn.
+        self.confidence = 0.999 * (best_confidence(run.matches) or Filter.conf)
+
+    def show(self, sample: Sample, image: Image.Image) -> Image.Image:
+        found = self.detector.predict(sample.file, conf=self.confidence)
+        masks = [one.segmentation for one in found.detections]
+        boxes = found.boxes * image.width / sample.width
+        return draw(image, boxes, found.classes, self.detector.names, masks=masks)
