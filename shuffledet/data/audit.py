@@ -41,6 +41,9 @@ def shared_pictures(dataset: Dataset, pictures: dict[Path, Picture]) -> list[Fin
         return []
     places = [(name, pictures[sample.file]) for name, split in dataset.splits.items() for sample in split]
     by_look = all(picture.thumbnail is not None for _, picture in places)
+    if not by_look:  # only files that end alike can be identical, and only those need reading
+        splits_with = Counter(tail for _, tail in {(name, picture.tail) for name, picture in places})
+        places = [(name, picture) for name, picture in places if splits_with[picture.tail] > 1]
     groups = group_copies([picture for _, picture in places], by_look=by_look)
     findings = []
     same_files: Counter[tuple[str, str]] = Counter()

@@ -183,7 +183,7 @@ def _box(value: Any, outline: Outline | None, entry: Entry, place: int | str, fi
     if isinstance(outline, list):
         points = outline[0] if len(outline) == 1 else np.concatenate(outline)
         left, top, right, bottom = bounds(points)
-        if not all(abs(side) <= MAX_COORDINATE for side in (left, top, right, bottom)):
+        if not (right <= MAX_COORDINATE >= bottom and left >= -MAX_COORDINATE <= top):
             raise ValueError(f"its polygon holds NaN, or a value past the limit of {MAX_COORDINATE:,.0f}")
         if not value:
             return left, top, right, bottom

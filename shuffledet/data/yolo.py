@@ -24,7 +24,8 @@ def read(entry: Entry, findings: list[Finding]) -> None:
 
 
 def _label(line: int, fields: list[str]) -> Label:
-    kind, *values = _numbers(fields)
+    values = _numbers(fields)
+    kind = values.pop(0)
     if len(values) != 4 and (len(values) < 6 or len(values) % 2):
         hint = " (a sixth is often a saved confidence)" if len(fields) == 6 else ""
         raise ValueError(
@@ -34,7 +35,7 @@ def _label(line: int, fields: list[str]) -> Label:
     if not (kind.is_integer() and 0 <= kind < MAX_CLASSES):
         raise ValueError(f"the class is {fields[0]}; it should be a whole number from 0 to {MAX_CLASSES - 1}")
     xs, ys = sorted(values[0::2]), sorted(values[1::2])
-    if min(xs[0], ys[0]) < LOWEST or max(xs[-1], ys[-1]) > HIGHEST:
+    if xs[0] < LOWEST or ys[0] < LOWEST or xs[-1] > HIGHEST or ys[-1] > HIGHEST:
         raise ValueError(
             f"{max(values, key=abs):g} is far outside 0 to 1; YOLO coordinates are not pixels "
             "but fractions of the image's width and height"
@@ -42,7 +43,9 @@ def _label(line: int, fields: list[str]) -> Label:
     if len(values) == 4:
         x, y, width, height = values
         return Label(line, int(kind), (x - width / 2, y - height / 2, x + width / 2, y + height / 2))
-    return Label(line, int(kind), (xs[0], ys[0], xs[-1], ys[-1]), [np.array(values).reshape(-1, 2)])
+    return Label(
+        line, int(kind), (xs[0], ys[0], xs[-1], ys[-1]), [np.array(values, np.float64).reshape(-1, 2)]
+    )
 
 
 def _numbers(fields: list[str]) -> list[float]:
