@@ -53,9 +53,11 @@ class Settings(BaseModel):
     val_every: Annotated[Whole, Field(ge=1)] | None = None
 
     device: str = "auto"
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     workers: Annotated[Whole, Field(le=256)] | None = None
     cache: bool | None = None
+    compile: bool = False
+    graph: bool = False
 
     optimizer: Literal["muon", "adamw"] = "muon"
     lr: Annotated[Amount, Field(gt=0)] | None = None

@@ -57,9 +57,8 @@ def show_scores(evaluation: Evaluation) -> None:
             f"mAP75 {figure(scores.map75)}; mAP50-95 of small objects {figure(scores.map_small)}, "
             f"medium {figure(scores.map_medium)}, large {figure(scores.map_large)}"
         )
-        out.print(
-            f"precision and recall are at confidence {figure(scores.confidence)}, where F1 is best: {figure(scores.f1)}\n"
-        )
+        threshold = f"confidence {figure(scores.confidence)}, where F1 is best: {figure(scores.f1)}"
+        out.print(f"precision and recall are at {threshold}\n")
 
 
 def show_run(result: TrainResult) -> None:
@@ -121,5 +120,5 @@ def show_benchmark(benchmark: Benchmark) -> None:
 
 
 def show_export(export: Export) -> None:
-    out.print(plain(f"wrote {export.file}, for any batch of {export.imgsz} px images"), soft_wrap=True)
+    out.print(plain(f"wrote {export.file}, for images of {export.imgsz} px"), soft_wrap=True)
     out.print(f"its outputs are within {export.error:.1e} of the original's")

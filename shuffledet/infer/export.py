@@ -25,6 +25,11 @@ from shuffledet.weights.text import prompted
 
 OPSET = 18
 TOLERANCE = 2e-3  # of the largest value in each part of the output
+_AXES = {
+    "images": {0: "batch", 2: "height", 3: "width"},
+    "output0": {0: "batch", 2: "cells"},
+    "output1": {0: "batch", 2: "mask_height", 3: "mask_width"},
+}
 
 
 @dataclass(frozen=True)
@@ -60,11 +65,15 @@ def export(
     format: str = "onnx",
     out: str | Path | None = None,
     imgsz: int | None = None,
+    fixed: bool = False,
     prompt: str | Sequence[str] = (),
     encoder: str | None = None,
     plugin: Sequence[str | Path] = (),
 ) -> Export:
-    """Write the file, by default beside the weights, once it has given the same outputs as they do."""
+    """Write the file, by default beside the weights, once it has given the same outputs as they do.
+
+    It takes any batch, height and width, unless `fixed`: then it takes one square image of `imgsz`.
+    """
     if format.lower() != "onnx":
         raise InputError(f"--format {format} is not implemented; the format is onnx")
     beside = Path(str(weights)).name if str(weights).startswith("hf://") else locate(weights)
@@ -76,8 +85,18 @@ def export(
     model.imgsz = usable_imgsz(model.imgsz if imgsz is None else imgsz, model.network.stride)
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as temporary:
-        _write(model, temporary)
-        error = _compare(model, temporary)
+        try:
+            _write(model, temporary, fixed)
+            error = _compare(model, temporary, fixed)
+        except (InputError, OSError):
+            raise
+        except (
+            Exception
+        ) as failure:  # a plug-in may do what ONNX cannot, or take its input's size for a constant
+            cause = str(failure).partition("\n")[0]
+            raise RunError(
+                f"the model could not be exported{'' if fixed else '; try --fixed'}: {cause}"
+            ) from failure
         if not error <= TOLERANCE:
             raise RunError(
                 f"the exported model differs from the original by {error:.2g}, so {path} was not written"
@@ -85,23 +104,30 @@ def export(
     return Export(path, model.imgsz, error)
 
 
-def _write(model: Model, path: Path) -> None:
+@torch.no_grad()
+def _write(model: Model, path: Path, fixed: bool) -> None:
     with needs_extra("onnx"):
         import onnx
     deployed = Deployed(fuse(model.network)).eval()
     outputs = ["output0", "output1"][: 1 + model.network.has_masks]
+    example = torch.zeros(1, 3, model.imgsz, model.imgsz)
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             deployed,
-            (torch.zeros(2, 3, model.imgsz, model.imgsz),),
+            (example,),
             path,
             input_names=["images"],
             output_names=outputs,
             opset_version=OPSET,
-            dynamic_axes={name: {0: "batch"} for name in ("images", *outputs)},
-            dynamo=False,
+            dynamic_axes=None if fixed else {name: _AXES[name] for name in ("images", *outputs)},
+            dynamo=False,  # tracing takes a tenth of the time
         )
     graph = onnx.load(path)
+    # Deployment code sizes its buffers from these, and the tracer leaves some unknown.
+    for declared, output in zip(graph.graph.output, deployed(example), strict=True):
+        for axis, size in enumerate(output.shape):
+            if fixed or axis not in _AXES[declared.name]:
+                declared.type.tensor_type.shape.dim[axis].dim_value = size
     metadata = {
         "description": f"{model.network.spec.title}, exported by shuffledet",
         "task": "segment" if model.network.has_masks else "detect",
@@ -116,10 +142,11 @@ def _write(model: Model, path: Path) -> None:
 
 
 @torch.no_grad()
-def _compare(model: Model, path: Path) -> float:
-    """Against the unfused network, at another batch size than the one traced."""
-    coarse = torch.rand(3, 3, 16, 16, generator=torch.Generator().manual_seed(0))
-    images = nn.functional.interpolate(coarse, model.imgsz, mode="bicubic").clamp(0, 1)
+def _compare(model: Model, path: Path, fixed: bool) -> float:
+    """Against the unfused network, and at another shape than the one traced if the file allows it."""
+    coarse = torch.rand(1 if fixed else 2, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    shape = (model.imgsz, model.imgsz + (0 if fixed else model.network.stride))
+    images = nn.functional.interpolate(coarse, shape, mode="bicubic").clamp(0, 1)
     wanted = [output.numpy() for output in Deployed(model.network).eval()(images)]
     found = open_session(path, "cpu").run(None, {"images": images.numpy()})
 

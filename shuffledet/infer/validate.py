@@ -82,7 +82,7 @@ def match_classes(model_names: Sequence[str], names: Sequence[str], prompted: bo
         raise InputError(
             f"the weights' classes ({_some(model_names)}) share no name with the dataset's ({_some(names)})"
         )
-    if unknown := [name for name in names if name not in model_names]:
+    if unknown := [name for index, name in enumerate(names) if index not in matched.values()]:
         log.warning(f"the weights do not know these classes, so nothing is found for them: {_some(unknown)}")
     return matched
 

@@ -28,6 +28,8 @@ class Conv(nn.Module):
         super().__init__()
         if padding is None:
             padding = (dilation * (kernel - 1) + 1) // 2
+        if not 1 <= dilation <= 100 or type(padding) is not int or not 0 <= padding <= dilation * kernel:
+            raise ValueError(f"padding {padding!r} and dilation {dilation} do not suit a kernel of {kernel}")
         self.conv = nn.Conv2d(inputs, outputs, kernel, stride, padding, dilation, groups, bias=False)
         self.norm = nn.BatchNorm2d(outputs, eps=1e-3)
         self.activate = activate
@@ -97,7 +99,7 @@ class C2f(nn.Module):
         repeats: int = 1,
     ) -> None:
         super().__init__()
-        hidden = int(outputs * expansion)
+        self.hidden = hidden = int(outputs * expansion)
         self.entry = Conv(inputs, 2 * hidden)
         self.blocks = nn.ModuleList(self.inner_block(hidden, shortcut, groups) for _ in range(repeats))
         self.exit = Conv((2 + repeats) * hidden, outputs)
@@ -106,7 +108,7 @@ class C2f(nn.Module):
         return Bottleneck(width, width, shortcut, groups, expansion=1.0)
 
     def forward(self, x: Tensor) -> Tensor:
-        stages = list(self.entry(x).chunk(2, dim=1))
+        stages = list(self.entry(x).split([self.hidden, self.hidden], dim=1))
         for block in self.blocks:
             stages.append(block(stages[-1]))
         return self.exit(torch.cat(stages, dim=1))
@@ -195,13 +197,15 @@ class SelfAttention(nn.Module):
         self.exit = Conv(width, width, activate=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        batch, width, rows, columns = x.shape
+
         def as_map(per_head: Tensor) -> Tensor:
-            return per_head.transpose(1, 2).flatten(2).unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
+            return per_head.transpose(1, 2).reshape(batch, rows, columns, width).permute(0, 3, 1, 2)
 
         # (batch, heads, cells, channels of one head)
-        qkv = self.qkv(x).permute(0, 2, 3, 1).flatten(1, 2).unflatten(2, (self.heads, -1)).transpose(1, 2)
+        qkv = self.qkv(x).permute(0, 2, 3, 1).reshape(batch, rows * columns, self.heads, -1).transpose(1, 2)
         query, key, value = qkv.split([self.key_size, self.key_size, self.value_size], dim=3)
-        weights = ((query * self.key_size**-0.5) @ key.mT).softmax(dim=3)
+        weights = ((query * self.key_size**-0.5) @ key.transpose(2, 3)).softmax(dim=3)
         return self.exit(as_map(weights @ value) + self.position(as_map(value)))
 
 
@@ -226,13 +230,13 @@ class C2PSA(nn.Module):
         super().__init__()
         if inputs != outputs:
             raise ValueError(f"its width, {outputs}, must equal its input's, {inputs}")
-        hidden = int(inputs * expansion)
+        self.hidden = hidden = int(inputs * expansion)
         self.entry = Conv(inputs, 2 * hidden)
         self.blocks = nn.Sequential(*(PSABlock(hidden) for _ in range(repeats)))
         self.exit = Conv(2 * hidden, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        kept, attended = self.entry(x).chunk(2, dim=1)
+        kept, attended = self.entry(x).split([self.hidden, self.hidden], dim=1)
         return self.exit(torch.cat([kept, self.blocks(attended)], dim=1))
 
 

@@ -40,7 +40,7 @@ def cell_grid(size: Sequence[int], strides: Sequence[int], device: torch.device)
 
 def decode_boxes(side_logits: Tensor, cells: Tensor) -> Tensor:
     """(..., 4 × BINS) logits at (..., 3) cells → (..., 4) corners in pixels, always in fp32."""
-    chances = side_logits.float().unflatten(-1, (4, BINS)).softmax(dim=-1)
+    chances = side_logits.float().reshape(*side_logits.shape[:-1], 4, BINS).softmax(dim=-1)
     reach = (chances @ torch.arange(BINS, dtype=torch.float32, device=cells.device)) * cells[..., 2:]
     return torch.cat([cells[..., :2] - reach[..., :2], cells[..., :2] + reach[..., 2:]], dim=-1)
 

@@ -20,6 +20,7 @@ from shuffledet.infer.validate import Validator, scoring_filter
 from shuffledet.metrics.scores import Evaluation, score
 from shuffledet.notes import log
 from shuffledet.structures import Detections
+from shuffledet.training.capture import CapturedStep
 from shuffledet.training.folder import RunFolder
 from shuffledet.training.loss import LOSSES
 from shuffledet.training.prepare import Job, freeze
@@ -75,6 +76,9 @@ class Loop:
 
         train, val = job.dataset.splits["train"], job.dataset.splits["val"]
         cache = ImageCache(train, imgsz, job.device, settings.workers or 0, settings.cache)
+        if settings.graph and not (job.device.type == "cuda" and cache.keep and ranks.count == 1):
+            raise InputError("graph=true needs one CUDA device, and training images that fit in its memory")
+        self._captured = CapturedStep(self.step) if settings.graph else self.step
         self.planner = Planner(cache, self.batch, settings.seed, network.has_masks, ranks.share)
         steps = self.epochs * self.planner.steps_per_epoch
         self.schedule = Schedule(settings, steps, canvas_shape(train, imgsz, network.stride), network.stride)
@@ -131,7 +135,8 @@ class Loop:
             norm.momentum = max(1 / (number + 1), NORM_MOMENTUM)
         self._rates[0].fill_(self.schedule.lr(number))
         self._rates[1].fill_(self.schedule.uptake(number))
-        self.step(plan, shape, *self._rates)
+        settled = number >= 1 / NORM_MOMENTUM  # a graph would record the momentum as a constant
+        (self._captured if settled else self.step)(plan, shape, *self._rates)
 
     def end_epoch(self, epoch: int, losses: dict[str, float], folder: RunFolder) -> dict[str, Any]:
         record = self.record

@@ -4,6 +4,7 @@ A network has hundreds of small tensors. Laid end to end, they are updated, aver
 ranks in a handful of operations.
 """
 
+import math
 from collections.abc import Collection, Mapping
 from itertools import groupby
 
@@ -144,9 +145,13 @@ class Optimizer:
         self.update[muon].add_(self.weights[muon], alpha=self.weight_decay)
 
         variance = self.variance[adam].lerp_(gradient[adam].square(), 1 - VARIANCE_MEMORY)
-        spread = (variance / (1 - VARIANCE_MEMORY**self.steps)).sqrt_().add_(1e-8)
-        torch.div(self.momentum[adam] / (1 - MOMENTUM**self.steps), spread, out=self.update[adam])
+        spread = (variance / self._filled(VARIANCE_MEMORY)).sqrt_().add_(1e-8)
+        torch.div(self.momentum[adam] / self._filled(MOMENTUM), spread, out=self.update[adam])
         self.update[adam].addcmul_(self.weights[adam], self.decayed, value=self.weight_decay)
 
         self.weights.addcmul_(self.update.mul_(lr * finite), self.rates, value=-1)
         return finite
+
+    def _filled(self, memory: float) -> Tensor:
+        """How much of a running mean that began at zero is real by now."""
+        return 1 - (self.steps * math.log(memory)).exp()

@@ -75,5 +75,11 @@ def join(device: str) -> Iterator[Ranks]:
     distributed.init_process_group("nccl" if chosen.type == "cuda" else "gloo")
     try:
         yield Ranks(distributed.get_rank(), distributed.get_world_size())
+    except RuntimeError as error:
+        if not (isinstance(error, distributed.DistError) or "gloo" in str(error)):
+            raise
+        raise RunError(
+            f"rank {distributed.get_rank()} lost touch with another: {str(error).splitlines()[0]}"
+        ) from error
     finally:
         distributed.destroy_process_group()

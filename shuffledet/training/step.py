@@ -23,6 +23,7 @@ class Step:
         """`fresh` names the parameters that start untrained."""
         self.network, self.precision, self.ranks = network, settings.precision, ranks
         self.average = copy.deepcopy(network).eval().requires_grad_(False)
+        self.forward = torch.compile(network) if settings.compile else network
         self.optimizer = Optimizer(
             network,
             settings.optimizer == "muon",
@@ -47,6 +48,8 @@ class Step:
             5
         )  # the four losses summed over this epoch's good steps, and their count
         self.failures = weights.new_zeros(())  # non-finite steps in a row
+        # Small gradients vanish in fp16, so there the loss is scaled up as far as it can be without overflow.
+        self.loss_scale = weights.new_tensor(256.0 if self.precision == "fp16" else 1.0)
 
     def __call__(self, plan: Plan, shape: Sequence[int], lr: Tensor, uptake: Tensor) -> None:
         """`uptake` is the share of the average that the new weights replace."""
@@ -65,15 +68,19 @@ class Step:
             self.totals[:4] += torch.where(finite, losses, 0)
             self.totals[4:] += finite
             self.failures.add_(1).mul_(~finite)
+            if self.precision == "fp16":
+                self.loss_scale.mul_(torch.where(finite, 1.001, 0.5))
 
     def find_gradient(self, batch: Batch) -> Tensor:
         """Leave the whole batch's gradient with the optimizer, and return its losses."""
         with autocast(batch.images.device, self.precision):
-            output = self.network(batch.images)
+            output = self.forward(batch.images)
         losses = self.gains * compute_losses(output, batch, self.network.head.strides, self.ranks)
-        gradients = torch.autograd.grad(losses.sum(), self.optimizer.parameters, materialize_grads=True)
+        gradients = torch.autograd.grad(
+            losses.sum() * self.loss_scale, self.optimizer.parameters, materialize_grads=True
+        )
         torch._foreach_copy_(self.optimizer.gradients, gradients)
-        self.ranks.sum(self.optimizer.gradient)
+        self.ranks.sum(self.optimizer.gradient).div_(self.loss_scale)
         return self.ranks.sum(losses.detach().clone())
 
     def state(self) -> dict[str, Tensor]:
@@ -86,7 +93,12 @@ class Step:
             "variance": {
                 n: v for n, v in variances.items() if optimizer.layout.starts[n] >= optimizer.adam.start
             },
-            "counter": {"steps": optimizer.steps, "totals": self.totals, "failures": self.failures},
+            "counter": {
+                "steps": optimizer.steps,
+                "totals": self.totals,
+                "failures": self.failures,
+                "loss_scale": self.loss_scale,
+            },
         }
         return {
             f"{group}/{name}": tensor for group, tensors in groups.items() for name, tensor in tensors.items()

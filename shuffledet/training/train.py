@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from shuffledet.config import Settings, dump_settings, gather_settings
 from shuffledet.data.augment import render
 from shuffledet.data.dataset import save_split
 from shuffledet.errors import InputError
-from shuffledet.hardware import describe, memory_advice, pick_device
+from shuffledet.hardware import describe, memory_advice, pick_device, pick_precision
 from shuffledet.metrics.scores import Evaluation
 from shuffledet.model.registry import load_plugins
 from shuffledet.notes import log
@@ -28,7 +29,9 @@ from shuffledet.training.ranks import ALONE, Ranks, join
 from shuffledet.weights.checkpoint import Model, read_checkpoint
 
 # Where and how a run is computed, which is not part of the experiment.
-CIRCUMSTANCES = frozenset({"out", "data", "plugin", "device", "precision", "workers", "cache"})
+CIRCUMSTANCES = frozenset(
+    {"out", "data", "plugin", "device", "precision", "workers", "cache", "compile", "graph"}
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,18 +80,18 @@ def run(
         raise InputError("with --max-restarts, give --out, so that a restarted job finds its checkpoint")
     folder = RunFolder(ranks.from_leader(lambda: settings.out or new_folder("train")))
     with ExitStack() as stack:
-        # A new run's folder is made only once its input has proved good.
-        job = None if resume else prepare(settings)
+        loop = None if resume else _new_loop(settings, ranks)  # bad input is refused before a folder is made
         restarted = ranks.restarted()
         ranks.from_leader(lambda: stack.enter_context(locked(folder.path)))
-        if job:
-            ranks.from_leader(lambda: _claim(folder, job, restarted))
-        checkpoint = ranks.from_leader(lambda: _read_last(folder, settings))
-        if checkpoint:
-            loop = _resumed_loop(job.settings if job else settings, *checkpoint, ranks)
-        else:
-            job = job or prepare(settings)
-            loop = Loop(job, Record(fingerprint(job.dataset), job.fresh), ranks)
+        if loop:
+            settings = loop.job.settings
+            ranks.from_leader(partial(_claim, folder, loop.job, restarted))
+        load_plugins(settings.plugin)
+        if checkpoint := ranks.from_leader(
+            lambda: read_checkpoint(folder.last) if folder.last.exists() else None
+        ):
+            loop = _resumed_loop(settings, *checkpoint, ranks)
+        loop = loop or _new_loop(settings, ranks)
 
         _announce(loop, folder)
         with memory_advice(loop.batch), torch.random.fork_rng(devices=[]):
@@ -98,6 +101,11 @@ def run(
                 draw_batch(batch, loop.average.names, folder.path / "train_batch.jpg")
             loop.run(folder, started, on_progress or (lambda _: None))
             return _finish(loop, folder, pictures)
+
+
+def _new_loop(settings: Settings, ranks: Ranks) -> Loop:
+    job = prepare(settings)
+    return Loop(job, Record(fingerprint(job.dataset), job.fresh), ranks)
 
 
 def _resumed_settings(folder: RunFolder, given: Settings, ranks: Ranks) -> Settings:
@@ -134,11 +142,6 @@ def _claim(folder: RunFolder, job: Job, restarted: bool) -> None:
         save_split(job.dataset, folder.path)
 
 
-def _read_last(folder: RunFolder, settings: Settings) -> tuple[Model, Any, dict[str, Tensor]] | None:
-    load_plugins(settings.plugin)
-    return read_checkpoint(folder.last) if folder.last.exists() else None
-
-
 def _resumed_loop(
     settings: Settings, model: Model, progress: Any, state: Mapping[str, Tensor], ranks: Ranks
 ) -> Loop:
@@ -150,6 +153,7 @@ def _resumed_loop(
         raise InputError(
             f"{settings.data}: the dataset has changed since this run began, so the run cannot continue"
         )
+    settings = settings.model_copy(update={"precision": pick_precision(settings.precision, device)})
     # The file's own tensors are the average, which the step copies before the live ones are put back.
     loop = Loop(Job(settings, dataset, model, device, record.fresh), record, ranks)
     if state:

@@ -1,0 +1,36 @@
+"""Records a whole training step as a CUDA graph, so that the host launches one thing and not thousands."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from shuffledet.data.plan import Plan
+from shuffledet.training.step import Step
+
+
+class CapturedStep:
+    """Called like a Step. A graph fixes shapes and addresses, so there is one for each canvas and capacity;
+    the pixels, `lr` and `uptake` must stay where they are."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self._seen: set[tuple[int, ...]] = set()
+        self._graphs: dict[tuple[int, ...], tuple[torch.cuda.CUDAGraph, Plan]] = {}
+        self._pool = torch.cuda.graph_pool_handle()  # they never run at once, so they share their memory
+
+    def __call__(self, plan: Plan, shape: Sequence[int], lr: Tensor, uptake: Tensor) -> None:
+        key = (*shape, len(plan.boxes))
+        if key not in self._seen:  # libraries choose their kernels on a first run, which cannot be recorded
+            self._seen.add(key)
+            self.step(plan, shape, lr, uptake)
+            return
+        if key not in self._graphs:
+            graph, inputs = torch.cuda.CUDAGraph(), Plan(plan.pixels, *(field.clone() for field in plan[1:]))
+            with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+                self.step(inputs, shape, lr, uptake)
+            self._graphs[key] = graph, inputs
+        graph, inputs = self._graphs[key]
+        for slot, field in zip(inputs[1:], plan[1:], strict=True):
+            slot.copy_(field)
+        graph.replay()

@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional as F
+from torchvision.ops import batched_nms
+
+from shuffledet.data.masks import decode, encode, to_rle
+from shuffledet.infer import engine
+from shuffledet.infer.label_files import label_text
+from shuffledet.infer.masks import encode_masks
+from shuffledet.infer.nms import suppress
+from shuffledet.infer.prediction import Detection, Prediction
+from shuffledet.model.heads import cell_grid, decode_boxes
+from shuffledet.weights.checkpoint import Model
+from tests import toys
+
+SEEDED = settings(max_examples=25, derandomize=True, deadline=None)
+
+
+@SEEDED
+@given(st.integers(0, 10**6), st.integers(0, 400), st.integers(1, 60))
+def test_nms_matches_torchvision(seed, count, limit):
+    torch.manual_seed(seed)
+    corners = torch.rand(count, 2) * 20 - 10
+    boxes, scores = torch.cat([corners, corners + 20 + 9 * torch.rand(count, 2)], dim=1), torch.rand(count)
+    classes = torch.randint(3, (count,))
+    assert torch.equal(
+        suppress(boxes, scores, classes, 0.5, limit), batched_nms(boxes + 10, scores, classes, 0.5)[:limit]
+    )
+
+
+@pytest.mark.parametrize("share", [0, 1])
+@pytest.mark.parametrize("passing", [0, 5, 200])
+def test_the_engine_matches_the_plain_network(monkeypatch, share, passing):
+    monkeypatch.setattr(engine, "SPARSE_SHARE", share)
+    torch.manual_seed(0)
+    network, images = toys.disturbed(toys.network(["Segment", ["nc", 8, 16]])), torch.rand(2, 3, 64, 96)
+    with torch.no_grad():
+        output = network(images)
+    best = output.class_logits.sigmoid().amax(dim=2)
+    ranked = torch.cat([torch.ones(1), best.flatten().sort(descending=True).values])
+    confidence = float(ranked[passing : passing + 2].mean())
+    found = engine.TorchEngine(Model(network, ["a", "b"]), torch.device("cpu")).propose(images, confidence)
+    assert len(found.boxes) == passing
+    if passing:
+        boxes = decode_boxes(output.side_logits, cell_grid((64, 96), [8, 16, 32], "cpu"))
+        wanted = torch.cat([boxes, output.class_logits.sigmoid(), output.coefficients], dim=2)
+        rows = torch.cat([found.boxes, found.scores, found.coefficients], dim=1)
+        assert (wanted[found.owners] - rows[:, None]).abs().amax(dim=2).amin(dim=1).max() < 1e-3
+        torch.testing.assert_close(found.prototypes, output.prototypes, atol=1e-4, rtol=1e-4)
+
+
+@SEEDED
+@given(st.integers(0, 10**6))
+def test_masks_match_resizing_the_whole_map(seed):
+    rng = np.random.default_rng(seed)
+    prototypes, coefficients = rng.normal(size=(8, 10, 4)).astype("f"), rng.normal(size=(12, 4)).astype("f")
+    boxes = np.sort(rng.integers(-20, 60, (12, 2, 2)).clip(0, (50, 30)), axis=1).reshape(-1, 4)
+    # The image is 50 × 30, and lies on the prototypes at a fifth of that, one row down.
+    found = encode_masks(coefficients, prototypes, boxes.astype(float), (50, 30), (0.2, 0.2), (0, 1))
+    logits = F.interpolate(
+        torch.tensor(prototypes @ coefficients.T).permute(2, 0, 1)[None], (40, 50), mode="bilinear"
+    )
+    for rle, whole, (left, top, right, bottom) in zip(found, logits[0, :, 5:35].numpy(), boxes, strict=True):
+        wanted = np.zeros((30, 50), bool)
+        wanted[top:bottom, left:right] = whole[top:bottom, left:right] > 0
+        assert rle == encode(wanted)
+
+
+def test_a_label_polygon_keeps_parts_and_holes():
+    mask = np.zeros((60, 80), bool)
+    mask[5:45, 5:45], mask[15:35, 15:35], mask[40:55, 60:75] = True, False, True
+    text = label_text(Prediction(None, 80, 60, [Detection("a", 3, 0.9, (5, 5, 75, 55), encode(mask))]))
+    index, *numbers = text.split()
+    again = decode(to_rle([np.array(numbers, float).reshape(-1, 2) * (80, 60)], 80, 60))
+    assert index == "3" and (again != mask).sum() < 0.02 * mask.sum()

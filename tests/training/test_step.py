@@ -1,0 +1,90 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from shuffledet.config import Settings
+from shuffledet.data.plan import Plan
+from shuffledet.training.optimizer import Optimizer, orthogonalise
+from shuffledet.training.schedule import Schedule
+from shuffledet.training.step import Step
+from tests import toys
+
+
+@pytest.mark.parametrize("shape", [(3, 16, 144), (2, 64, 24), (1, 8, 27)])
+def test_orthogonalise_matches_the_svd(shape):
+    torch.manual_seed(0)
+    matrices = 1e-4 * torch.randn(shape)
+    u, _, vt = torch.linalg.svd(matrices, full_matrices=False)
+    assert torch.linalg.matrix_norm(orthogonalise(matrices) - u @ vt, ord=2).max() < 0.3
+    assert not orthogonalise(torch.zeros(shape)).any()
+
+
+def test_adamw_matches_torch():
+    torch.manual_seed(0)
+    ours = nn.Sequential(nn.Conv2d(3, 5, 3), nn.BatchNorm2d(5)).to(memory_format=torch.channels_last)
+    theirs = copy.deepcopy(ours)
+    optimizer = Optimizer(ours, muon=False, weight_decay=0.1)
+    weight, *others = theirs.parameters()
+    groups = [{"params": [weight], "weight_decay": 0.1}, {"params": others, "weight_decay": 0}]
+    reference = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.99))
+    for _ in range(5):
+        for slot, parameter in zip(optimizer.gradients, theirs.parameters(), strict=True):
+            parameter.grad = slot.copy_(0.1 * torch.randn_like(slot)).clone()
+        optimizer.step(torch.tensor(0.01))
+        reference.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_muon_moves_each_convolution_against_its_own_orthogonalised_gradient():
+    torch.manual_seed(0)
+    network = nn.Sequential(*(nn.Conv2d(3, n, 3, bias=False) for n in (6, 9, 6))).to(
+        memory_format=torch.channels_last
+    )
+    before, optimizer = copy.deepcopy(network.state_dict()), Optimizer(network, muon=True, weight_decay=0)
+    gradients = {n: g.normal_(0, 0.1).clone() for n, g in optimizer.layout.views(optimizer.gradient).items()}
+    optimizer.step(torch.tensor(0.1))
+    for name, weight in network.state_dict().items():
+        wanted = -0.1 * orthogonalise(gradients[name].flatten(1)[None])[0]
+        torch.testing.assert_close((weight - before[name]).flatten(1), wanted, atol=1e-4, rtol=0)
+
+
+def test_the_step_never_reads_the_device(quick, toy_seg):
+    """On the meta device, `.item()`, `nonzero` and boolean indexing all raise."""
+    loop = toys.loop(quick | {"model": toy_seg, "attention": "shuffle", "precision": "fp32"})
+    plan, shape = loop.plan_step(0)
+    step = Step(copy.deepcopy(loop.step.network).to("meta"), loop.job.settings)
+    step(Plan(*(field.to("meta") for field in plan)), shape, *torch.zeros(2, device="meta"))
+    assert step.totals.is_meta and step.optimizer.weights.is_meta
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_follows_fp32(quick, precision):
+    loops = [toys.loop(quick | {"precision": p, "batch": 4}) for p in ("fp32", precision)]
+    for loop in loops:
+        loop.take_step(0, *loop.plan_step(0))
+    exact, rough = (loop.step for loop in loops)
+    torch.testing.assert_close(rough.totals, exact.totals, rtol=0.1, atol=0)
+    assert torch.cosine_similarity(rough.optimizer.gradient, exact.optimizer.gradient, dim=0) > 0.8
+
+
+def test_a_non_finite_step_changes_nothing(quick):
+    loop = toys.loop(quick)
+    loop.take_step(0, *loop.plan_step(0))
+    step, (plan, shape) = loop.step, loop.plan_step(1)
+    before = step.optimizer.weights.clone(), step.statistics.clone()
+    loop.take_step(1, plan._replace(colours=plan.colours * torch.nan), shape)
+    assert all(map(torch.equal, before, (step.optimizer.weights, step.statistics))) and step.failures == 1
+    loop.take_step(2, plan, shape)
+    assert step.failures == 0 and not torch.equal(before[0], step.optimizer.weights)
+    assert all(t.isfinite().all() for t in [*step.state().values(), *step.average.state_dict().values()])
+
+
+def test_the_schedule():
+    settings = Settings(lr=1, warmup=0.02, decay=0.5, start_size=0.5, grow=0.5, close_mosaic=0.2)
+    schedule = Schedule(settings, 1000, (256, 320), 32)
+    assert [schedule.lr(step) for step in (0, 19, 500, 750, 999)] == [0.05, 1, 1, 0.5, 0.002]
+    assert [schedule.look(step).shape for step in (0, 500)] == [(128, 160), (256, 320)]
+    assert [schedule.look(step).mosaic for step in (799, 800)] == [1, 0]
+    assert schedule.work(500) < 0.4 and schedule.work(1000) == 1
