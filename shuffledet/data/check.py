@@ -17,6 +17,7 @@ from shuffledet.data.names import mirror_pairs
 from shuffledet.drawing import draw, sheet
 from shuffledet.errors import InputError
 from shuffledet.files import atomic_write
+from shuffledet.runs import new_folder
 from shuffledet.structures import Dataset, Finding, Sample
 
 STRIDE = 32
@@ -63,7 +64,7 @@ class CheckReport:
 def check(data: str | Path, *, imgsz: int = 640, out: str | Path | None = None) -> CheckReport:
     """Read every label and decode every image. Faults in the data are findings, and raise nothing.
 
-    The sheet of samples is written into the folder `out`, by default runs/check.
+    The sheet of samples is written into the folder `out`, by default a new one under runs/.
     """
     if imgsz < 1:
         raise InputError(f"--imgsz must be a positive number of pixels, not {imgsz}")
@@ -160,7 +161,7 @@ def _some(names: list[str]) -> str:
 
 def _sheet_folder(dataset: Dataset, samples: list[Sample], out: str | Path | None) -> Path:
     """Never inside the dataset, where the sheet might be taken for one of its images."""
-    folder, source = Path(out or "runs/check"), Path(dataset.source)
+    folder, source = Path(out or new_folder("check")), Path(dataset.source)
     homes = {source, *(sample.file.parent for sample in samples)}
     if out is None and source.is_file():
         homes.add(source.parent)

@@ -3,7 +3,6 @@
 import math
 import unicodedata
 from dataclasses import dataclass, field
-from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -147,7 +146,7 @@ def make_sample(
         *size,
         boxes=np.array([label.box for label in kept], np.float64).reshape(-1, 4),
         classes=np.array([classes[label.name] for label in kept], np.int64),
-        areas=np.array(_areas(kept), np.float64),
+        areas=np.array([_area(label) if label.area is None else label.area for label in kept], np.float64),
         ignored=np.array([label.ignored for label in kept], bool),
         crowd=np.array([label.crowd for label in kept], bool),
         outlines=outlines if any(outlines) else None,
@@ -188,33 +187,20 @@ def _same_outline(first: Outline | None, second: Outline | None) -> bool:
     return first == second
 
 
-def _areas(labels: list[Label]) -> list[float]:
-    """As in COCO: the area that the file gives, else that of the mask, else that of the box."""
-    unmeasured = [label.outline for label in labels if label.area is None]
-    parts = iter(_polygon_areas([part for o in unmeasured if isinstance(o, list) for part in o]))
-    areas = []
-    for label in labels:
-        x1, y1, x2, y2 = label.box
-        area = (x2 - x1) * (y2 - y1)
-        if label.area is not None:
-            area = label.area
-        elif isinstance(label.outline, dict):
-            area = run_lengths(label.outline["counts"])[1::2].sum()
-        elif label.outline:
-            area = min(area, sum(islice(parts, len(label.outline))))
-        areas.append(area)
-    return areas
-
-
-def _polygon_areas(polygons: list[np.ndarray]) -> list[float]:
-    """The shoelace formula, for all of an image's polygons at once."""
-    if not polygons:
-        return []
-    edges = np.array([0, *accumulate(map(len, polygons))])
-    following = np.arange(1, edges[-1] + 1)
-    following[edges[1:] - 1] = edges[:-1]  # a polygon's last point leads back to its first
-    x, y = np.concatenate(polygons).T
-    return (np.abs(np.add.reduceat(x * y[following] - y * x[following], edges[:-1])) / 2).tolist()
+def _area(label: Label) -> float:
+    """The area of the mask, as in COCO, or of the box if there is none."""
+    x1, y1, x2, y2 = label.box
+    box_area = (x2 - x1) * (y2 - y1)
+    if label.outline is None:
+        return box_area
+    if isinstance(label.outline, dict):
+        return run_lengths(label.outline["counts"])[1::2].sum()
+    area = 0.0
+    for polygon in label.outline:  # the shoelace formula, with each point as x + iy
+        points = polygon.view(np.complex128)
+        closing_edge = points.item(-1).conjugate() * points.item(0)
+        area += abs(np.vdot(points[:-1], points[1:]).imag + closing_edge.imag) / 2
+    return min(area, box_area)
 
 
 def _scale(labels: list[Label], width: int, height: int) -> None:
