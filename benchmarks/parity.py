@@ -68,7 +68,8 @@ def raw_difference(file: Path, name: str | None) -> float:
 def onnx_agrees(weights: Path, image: Path) -> bool:
     export = shuffledet.export(weights, out=SCRATCH / "ours.onnx")
     exported = export.file
-    code = f"print(json.dumps(YOLO({str(exported)!r}).predict({str(image)!r}, imgsz={export.imgsz})[0].boxes.data.tolist()))"
+    code = f"found = YOLO({str(exported)!r}).predict({str(image)!r}, imgsz={export.imgsz})[0]\n"
+    code += "print(json.dumps(found.boxes.data.tolist()))"
     theirs, own = np.reshape(peer(code).answer, (-1, 6)), shuffledet.load(exported).predict(image)
     # The two resize differently, so only objects that are clear of the threshold must be found by both.
     distances = np.abs(theirs[:, None, :4] - own.boxes).max(axis=2) + 1e6 * (theirs[:, 5:] != own.classes)

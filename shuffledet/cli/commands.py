@@ -207,9 +207,9 @@ def check(
     from shuffledet.cli import check as view
     from shuffledet.cli import terminal
 
-    report = shuffledet.check(data, imgsz=imgsz, out=out or new_folder("check"))
+    report = shuffledet.check(data, imgsz=imgsz, out=out)
     finish(report, as_json, lambda _: view.show(report, terminal.out))
-    if any(finding.severity == "error" for finding in report.findings):
+    if report.errors:
         raise typer.Exit(2)
 
 

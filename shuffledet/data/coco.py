@@ -21,7 +21,7 @@ from shuffledet.data.labels import (
     number,
     recorded_size,
 )
-from shuffledet.data.masks import from_runs, run_lengths
+from shuffledet.data.masks import from_runs
 from shuffledet.data.paths import exists, split_of, subfolders, written_path
 from shuffledet.files import MAX_JSON_BYTES, FileError, read_json, read_text
 from shuffledet.structures import Finding, Outline, Rle
@@ -168,15 +168,7 @@ def _rle(value: dict[str, Any]) -> Rle:
         raise ValueError("its RLE needs a 'size' of [height, width]")
     if not isinstance(counts, str | list):
         raise ValueError("its RLE has no 'counts'")
-    width, height = size
-    runs = (
-        run_lengths(counts).tolist() if isinstance(counts, str) else [int(number(n, "a run")) for n in counts]
-    )
-    if min(runs, default=0) < 0:
-        raise ValueError("its RLE holds a negative run")
-    if sum(runs) != width * height:
-        raise ValueError(f"its RLE runs cover {sum(runs)} pixels, but its size is {width}×{height}")
-    return from_runs(runs, width, height)
+    return from_runs(counts if isinstance(counts, str) else [int(number(n, "a run")) for n in counts], *size)
 
 
 def _box(value: Any, outline: Outline | None, entry: Entry, place: int | str, findings: list[Finding]) -> Box:

@@ -17,8 +17,16 @@ def to_rle(outline: Outline, width: int, height: int) -> Rle:
     return _with_text_counts(coco_mask.merge(parts))
 
 
-def from_runs(runs: list[int], width: int, height: int) -> Rle:
-    """Compress run lengths, which start with background and go down the columns."""
+def from_runs(counts: list[int] | str, width: int, height: int) -> Rle:
+    """Check and compress run lengths, which start with background and go down the columns."""
+    runs = run_lengths(counts).tolist() if isinstance(counts, str) else counts
+    # pycocotools trusts them, and never returns from some that do not fill the image.
+    if min(runs, default=0) < 0:
+        raise ValueError("its RLE is damaged: it holds a negative run")
+    if sum(runs) != width * height:
+        raise ValueError(
+            f"its RLE is damaged: the runs cover {sum(runs)} pixels, but its size is {width}×{height}"
+        )
     return _with_text_counts(coco_mask.frPyObjects({"size": [height, width], "counts": runs}, height, width))
 
 

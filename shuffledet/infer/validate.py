@@ -14,17 +14,14 @@ from shuffledet.data.letterbox import Picture, fitted_shape, load_picture
 from shuffledet.errors import InputError
 from shuffledet.hardware import memory_advice
 from shuffledet.infer.detector import Detector, Filter
-from shuffledet.metrics.scores import COCO_CAP, detection_cap
+from shuffledet.metrics.scores import announce_cap
 from shuffledet.notes import log
 from shuffledet.structures import Detections, Sample
 
 
 def scoring_filter(samples: Sequence[Sample], max_det: int | None = None) -> Filter:
     """mAP rewards every faint guess, so nearly all are kept."""
-    cap = detection_cap(samples) if max_det is None else max_det
-    if max_det is None and cap > COCO_CAP:
-        log.info(f"an image holds {cap:,} objects, so that many detections are scored, not COCO's {COCO_CAP}")
-    return Filter(conf=0.001, max_det=max(cap, Filter.max_det), multi_label=True)
+    return Filter(conf=0.001, max_det=max(announce_cap(samples, max_det), Filter.max_det), multi_label=True)
 
 
 class Validator:

@@ -1,12 +1,10 @@
 """COCO results files: writing ours, and reading and scoring any tool's."""
 
-import gc
 import json
-import logging
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, NotRequired
@@ -18,14 +16,13 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 
 from shuffledet.data.dataset import load_dataset
 from shuffledet.data.labels import MAX_COORDINATE
-from shuffledet.data.masks import from_runs, run_lengths, to_rle
+from shuffledet.data.masks import from_runs, to_rle
 from shuffledet.errors import InputError
-from shuffledet.files import MAX_JSON_BYTES, FileError, atomic_write, read_bytes, read_json
+from shuffledet.files import MAX_JSON_BYTES, FileError, atomic_write, collector_paused, read_bytes, read_json
 from shuffledet.metrics.pairing import to_xywh
-from shuffledet.metrics.scores import COCO_CAP, Evaluation, score
+from shuffledet.metrics.scores import Evaluation, announce_cap, score
+from shuffledet.notes import log, report_findings
 from shuffledet.structures import Detections, Rle, Sample
-
-log = logging.getLogger("shuffledet")
 
 
 class _Entry(TypedDict):
@@ -50,19 +47,14 @@ def score_file(
     predictions: str | Path, data: str | Path, split: str = "val", max_det: int | None = None
 ) -> Evaluation:
     """Score a results file against a dataset, whose images need not be there."""
-    with _collector_paused():
+    with collector_paused():
         dataset = load_dataset(data, [split], pixels=False)
         samples = dataset.splits[split]
         detections = read_results(predictions, samples, dataset.category_ids)
-    if warnings := [finding for finding in dataset.findings if finding.severity == "warning"]:
-        more = f" (and {len(warnings) - 1:,} more; `shuffledet check` lists them)" if warnings[1:] else ""
-        log.warning("%s%s", warnings[0], more)
-    evaluation = score(samples, detections, dataset.names, max_det=max_det)
-    if max_det is None and evaluation.max_det > COCO_CAP:
-        message = "An image holds %d objects, so COCO's cap of %d detections was raised to match"
-        log.info(message, evaluation.max_det, COCO_CAP)
+    report_findings(dataset.findings)
+    evaluation = score(samples, detections, dataset.names, max_det=announce_cap(samples, max_det))
     if evaluation.mask is None and any(found.masks for found in detections):
-        log.info("The labels have no outlines, so the masks in %s were not scored", predictions)
+        log.info("the labels have no outlines, so the masks in %s were not scored", predictions)
     return evaluation
 
 
@@ -96,7 +88,7 @@ def read_results(
     path: str | Path, samples: Sequence[Sample], category_ids: Sequence[int]
 ) -> list[Detections]:
     """One `Detections` for each sample."""
-    with _collector_paused():
+    with collector_paused():
         try:
             return _detections(_parse(path), samples, category_ids)
         except _EntryError as error:
@@ -106,18 +98,6 @@ def read_results(
 class _EntryError(InputError):
     def __init__(self, row: int, cause: object) -> None:
         super().__init__(f"entry {row + 1:,}: {cause}")
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Parsed JSON has no cycles, and searching a million new objects for them more than doubles the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _parse(path: str | Path) -> list[_Entry]:
@@ -234,14 +214,10 @@ def _masks(entries: list[_Entry], images: np.ndarray, samples: Sequence[Sample])
 
 
 def _from_rle(value: object, width: int, height: int) -> Rle:
-    """pycocotools trusts run lengths, and never returns from some that do not fill the image."""
     rle = _RUNS.validate_python(value)
     if rle["size"] != [height, width]:
         raise ValueError(f"its mask's size is {rle['size']!r:.40}, but its image's is {[height, width]}")
-    runs = run_lengths(rle["counts"]).tolist() if isinstance(rle["counts"], str) else rle["counts"]
-    if min(runs, default=0) < 0 or sum(runs) != width * height:
-        raise ValueError(f"its RLE counts are damaged: they are not runs that fill {width}×{height} pixels")
-    return from_runs(runs, width, height)
+    return from_runs(rle["counts"], width, height)
 
 
 def _from_polygons(value: object, width: int, height: int) -> Rle:

@@ -9,6 +9,7 @@ import numpy as np
 from shuffledet.errors import InputError
 from shuffledet.metrics.curves import best_confidence, class_recall, operating_point, precision_curves
 from shuffledet.metrics.matching import ALL, LARGE, MEDIUM, SMALL, Matches, match
+from shuffledet.notes import log
 from shuffledet.structures import Detections, Sample
 
 COCO_CAP = 100
@@ -84,6 +85,15 @@ class Evaluation:
 def detection_cap(samples: Sequence[Sample]) -> int:
     """How many detections of each image and class are scored: enough for a perfect model to score 1."""
     return max([COCO_CAP, *(len(sample.classes) for sample in samples)])
+
+
+def announce_cap(samples: Sequence[Sample], max_det: int | None) -> int:
+    """The cap that `score` will use. The user is told if we raised it."""
+    if max_det is None and (max_det := detection_cap(samples)) > COCO_CAP:
+        log.info(
+            f"an image holds {max_det} objects, so COCO's cap of {COCO_CAP} detections was raised to match"
+        )
+    return max_det
 
 
 def score(

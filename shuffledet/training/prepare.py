@@ -162,5 +162,5 @@ def fingerprint(dataset: Dataset) -> str:
                 repr((split, sample.id, sample.width, sample.height, sample.file.stat().st_size)).encode()
             )
             for array in (sample.boxes, sample.classes, sample.areas, sample.ignored):
-                digest.update(array.tobytes())
+                digest.update(np.round(array.astype(float), 2).tobytes())
     return digest.hexdigest()[:16]
