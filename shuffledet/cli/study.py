@@ -11,14 +11,13 @@ from shuffledet.cli import options as o
 from shuffledet.cli.launch import under_torchrun
 from shuffledet.cli.terminal import duration, finish, plain, progress_bar, say, table
 from shuffledet.cli.terminal import out as console
-from shuffledet.runs import new_folder
 
 if TYPE_CHECKING:
     from shuffledet.study.ablate import StudyProgress
     from shuffledet.study.analysis import Comparison
 
 STYLES = {"better": "green", "worse": "red"}
-WHOLE_TABLE = 104  # columns
+WHOLE_TABLE = 112  # columns
 
 Margin = Annotated[
     float | None, Option(help="A difference in mAP under this does not matter.  [default: 0.005]")
@@ -108,20 +107,20 @@ def explain(
     as_json: o.Json = False,
 ) -> None:
     """Heatmaps of what each model's detections rest on, side by side."""
-    flags = {"out": new_folder("explain")} | o.given(locals())
+    flags = o.given(locals())
     result = shuffledet.explain(flags.pop("weights"), **flags)
-    finish(result, as_json, lambda _: say(f"explained {len(result.images):,} images in {flags['out']}"))
+    finish(result, as_json, lambda _: say(f"the heatmaps are in {result.out}"))
 
 
 def show_comparison(comparison: Comparison) -> None:
     from shuffledet.study import tables, wording
 
-    grid = table(tables.HEADINGS[:1], tables.HEADINGS[1:])
-    rows, verdicts = tables.main_rows(comparison), [one.verdict for one in comparison.variants]
-    for row, style in zip(rows, ["", *map(STYLES.get, verdicts[1:])], strict=True):
-        grid.add_row(*map(plain, row), style=style)
-    if console.width < WHOLE_TABLE:  # the verdicts and intervals are spelled out under it
-        del grid.columns[3:5]
+    lines = [list(tables.HEADINGS), *tables.main_rows(comparison)]
+    if console.width < WHOLE_TABLE:  # the intervals and verdicts are spelled out under it anyway
+        lines = [line[:3] + line[5:] for line in lines]
+    grid = table(lines[0][:1], lines[0][1:])
+    for line, one in zip(lines[1:], comparison.variants, strict=True):
+        grid.add_row(*map(plain, line), style=STYLES.get(one.verdict))
     console.print(grid)
     console.print(plain(wording.caption(comparison)), style="dim")
     for one in comparison.variants[1:]:

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from shuffledet.data.images import image_ids, read_image
-from shuffledet.data.letterbox import letterbox, load_picture, margins
+from shuffledet.data.letterbox import fitted_shape, letterbox, load_picture, margins
 from shuffledet.drawing import LARGEST_TILE, sheet
 from shuffledet.errors import InputError
 from shuffledet.files import atomic_write
@@ -39,10 +39,11 @@ OPACITY = 0.62
 class Explanation:
     models: list[str]
     images: dict[Path, Path]  # each source → its sheet
+    out: Path
 
     def to_json(self) -> dict[str, Any]:
         images = [{"file": str(file), "heatmaps": str(drawn)} for file, drawn in self.images.items()]
-        return {"models": self.models, "images": images}
+        return {"models": self.models, "images": images, "out": str(self.out)}
 
 
 class Explainer:
@@ -121,8 +122,7 @@ def explain(
 
     for file, path in sheets.items():
         image, _ = read_image(file, LARGEST_TILE)
-        zoom = LARGEST_TILE / max(image.size)
-        image = image.resize((max(round(image.width * zoom), 1), max(round(image.height * zoom), 1)))
+        image = image.resize(fitted_shape(*image.size, LARGEST_TILE)[::-1])
         heatmaps = [explainer.heatmap(file) for explainer in explainers]
         captions = [
             t + ": found nothing" * (not heat.any()) for t, heat in zip(titles, heatmaps, strict=True)
@@ -131,7 +131,7 @@ def explain(
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as temporary:
             sheet(tiles, len(tiles), [file.name, *captions]).save(temporary, quality=92)
-    return Explanation(titles, sheets)
+    return Explanation(titles, sheets, folder)
 
 
 def overlay(image: Image.Image, heat: np.ndarray) -> Image.Image:

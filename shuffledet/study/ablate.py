@@ -124,7 +124,8 @@ def _train(tasks: Sequence[Task], folder: StudyFolder, on_progress: Callable[[St
             with _notes(logging.ERROR):  # the plan has said it all once
                 seconds.append(run(settings, resume, report, pictures=False).seconds)
         except RunError as error:
-            raise RunError(f"{arm.name}, seed {seed}: {error}") from error
+            advice = f"\nTo go on without it, delete {own.path.parent} and name only the other variants"
+            raise RunError(f"{arm.name}, seed {seed}: {error}{advice if arm.changes else ''}") from error
 
 
 @contextmanager

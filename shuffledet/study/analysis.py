@@ -159,7 +159,7 @@ def _cautions(evidence: Evidence, outcomes: Sequence[Outcome], margin: float) ->
                 f"The runs of {outcome.name} are not paired with the baseline's: their seeds are {outcome.seeds} "
                 f"and {outcomes[0].seeds}. The interval is Welch's, for independent runs."
             )
-        if not evidence.studies and len(outcome.changes) > 1:
+        if len(outcome.changes) > 1:
             notes.append(
                 f"{outcome.name} differs from the baseline in {', '.join(outcome.changes)}, and the "
                 "difference cannot be credited to any one of them."

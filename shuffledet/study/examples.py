@@ -9,13 +9,14 @@ from PIL import Image
 
 from shuffledet.data.dataset import load_dataset
 from shuffledet.data.images import read_image
+from shuffledet.data.letterbox import fitted_shape
 from shuffledet.drawing import draw
 from shuffledet.errors import InputError
 from shuffledet.infer.detector import Detector, Filter
 from shuffledet.infer.engine import TorchEngine
 from shuffledet.metrics.curves import best_confidence, image_quality
 from shuffledet.structures import Dataset, Sample
-from shuffledet.study.gather import Group
+from shuffledet.study.gather import Group, Run
 
 SHOWN = 2  # images gained, and as many lost
 SIDE = 400
@@ -48,10 +49,9 @@ def find_examples(groups: Sequence[Group], dataset: Dataset, device: torch.devic
         for index in chosen:
             sample = dataset.splits["val"][index]
             image, _ = read_image(sample.file, SIDE)
-            zoom = SIDE / max(image.size)
-            image = image.resize((max(round(image.width * zoom), 1), max(round(image.height * zoom), 1)))
+            image = image.resize(fitted_shape(*image.size, SIDE)[::-1])
             pictures = [draw(image, sample.boxes * image.width / sample.width, sample.classes, dataset.names)]
-            pictures += [witness.show(sample, image) for witness in (baseline, variant)]
+            pictures += [witness.show(index, sample, image) for witness in (baseline, variant)]
             examples.append(
                 Example(sample.file.name, baseline.quality[index], variant.quality[index], pictures)
             )
@@ -60,18 +60,22 @@ def find_examples(groups: Sequence[Group], dataset: Dataset, device: torch.devic
 
 
 class _Witness:
-    """An arm's quality on each image, and its most typical run to show the detections of."""
+    """An arm's quality on each image, and the detections of whichever run is most typical there."""
 
     def __init__(self, group: Group, device: torch.device) -> None:
+        self.runs, self.device = group.runs, device
         qualities = np.array([image_quality(run.matches) for run in group.runs])
         self.quality = qualities.mean(axis=0)
-        run = group.runs[int(np.square(qualities - self.quality).sum(axis=1).argmin())]
-        self.detector = Detector(TorchEngine(run.model(), device))
-        # A detection that scores exactly the threshold counts in the F1, so it must be drawn.
-        self.confidence = 0.999 * (best_confidence(run.matches) or Filter.conf)
+        self.typical = np.abs(qualities - self.quality).argmin(axis=0)
+        self.detectors: dict[Run, Detector] = {}
 
-    def show(self, sample: Sample, image: Image.Image) -> Image.Image:
-        found = self.detector.predict(sample.file, conf=self.confidence)
+    def show(self, index: int, sample: Sample, image: Image.Image) -> Image.Image:
+        run = self.runs[self.typical[index]]
+        if run not in self.detectors:
+            self.detectors[run] = Detector(TorchEngine(run.model(), self.device))
+        # A detection that scores exactly the threshold counts in the F1, so it must be drawn.
+        confidence = 0.999 * (best_confidence(run.matches) or Filter.conf)
+        found = self.detectors[run].predict(sample.file, conf=confidence)
         masks = [one.segmentation for one in found.detections]
         boxes = found.boxes * image.width / sample.width
-        return draw(image, boxes, found.classes, self.detector.names, masks=masks)
+        return draw(image, boxes, found.classes, self.detectors[run].names, masks=masks)

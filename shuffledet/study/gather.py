@@ -17,7 +17,7 @@ from shuffledet.training.folder import RunFolder
 from shuffledet.weights.checkpoint import Model, read_checkpoint
 
 # Runs that differ only in these are repeats of one experiment. The network is told by its weights file.
-_ASIDE = COMMON | {"val_every", "model", "scale", "attention"}
+_ASIDE = COMMON | {"model", "scale", "attention"}
 _DEEPEST = 4  # folders searched below the one given
 
 
@@ -74,7 +74,7 @@ class Group:
 
     def changes(self, other: "Group") -> dict[str, Any]:
         """Its settings that differ from the other's."""
-        keys = [key for key in self.settings if key not in COMMON | {"val_every"}]
+        keys = [key for key in self.settings if key not in COMMON]
         return {key: self.settings[key] for key in keys if self.settings[key] != other.settings.get(key)}
 
 
@@ -90,9 +90,12 @@ def gather(paths: Sequence[Path]) -> Evidence:
     for path in dict.fromkeys(paths):
         found = [group for place in _places(path) for group in _read(place, evidence)]
         if not found:
-            raise InputError(
-                f"{path}: no finished run or study is {'here' if path.is_dir() else 'at this path'}"
+            missing = (
+                "no finished run is here, and no study with a whole seed"
+                if path.is_dir()
+                else "no such folder"
             )
+            raise InputError(f"{path}: {missing}")
         if not evidence.studies:  # in a folder of runs, the plain network is the baseline
             found.sort(key=lambda group: group.settings.get("attention") != "none")
         for group in found:

@@ -32,37 +32,23 @@ def make_plan(request: Request, folder: StudyFolder) -> Study:
     saved = folder.read()
     if saved is None and folder.path.is_dir() and any(folder.path.glob("[!.]*")):
         raise InputError(f"{folder.path} holds other files, and no study; choose another --out")
-    settings = _anchored((saved.settings if saved else {}) | request.settings)
-    if saved:
-        settings["plugin"] = _plugins(saved.settings["plugin"], settings["plugin"])
-        if "," in settings["device"] and "device" not in request.settings:
-            settings["device"] = "auto"  # only the command line can start a process for each
     # An arm with nothing trained yet may still be corrected, or left out.
     begun = [arm for arm in saved.arms if folder.has_begun(arm, saved.seeds)] if saved else []
+    settings = _shared_settings(request, saved)
     if saved and begun:
         settings = _keep_settings(settings, saved, folder)
 
-    kept = [
-        Variant(arm.name, arm.changes) for arm in (begun if request.variants or not saved else saved.arms)
-    ]
-    asked = request.variants or ([] if saved else [DEFAULT_VARIANT])
     arms: list[Arm] = []
-    for variant in _distinct([BASELINE, *kept, *asked]):
+    for variant in _variants(request, begun if request.variants or not saved else saved.arms):
         old = next((arm for arm in begun if arm.name == variant.name), None)
         arm, data = _try_arm(variant, settings, old, [*arms, *begun])
         if saved and begun and data != saved.data:
             raise _refusal(folder, f"the dataset {settings['data']} is not as it was")
-        if old and (
-            changed := [what for what, digest in old.identity.items() if arm.identity[what] != digest]
-        ):
-            raise _refusal(folder, f"the {changed[0]} of '{arm.name}' is not as it was")
-        if twin := next((other for other in arms if _experiment(other) == _experiment(arm)), None):
-            log.info(f"'{arm.name}' is the same experiment as '{twin.name}', so it is not trained twice")
-        elif any(other.name == arm.name for other in arms):
-            raise InputError(f"two different variants are called '{arm.name}'; give one a name=NAME")
-        else:
-            arms.append(arm)
-        if settings["precision"] == "auto":
+        _admit(arm, arms)
+        for subject, digest in old.identity.items() if old else ():
+            if arm.identity[subject] != digest:
+                raise _refusal(folder, f"the {subject} of '{arm.name}' changed")
+        if settings["precision"] == "auto":  # so that it stays the same on another machine
             settings["precision"] = arm.settings["precision"]
     if len(arms) < 2:
         raise InputError("no variant differs from the baseline; give an --attention or a --variant")
@@ -80,27 +66,52 @@ def _anchored(values: Mapping[str, Any]) -> dict[str, Any]:
     return yaml.safe_load(dump_settings(make_settings(values)))
 
 
-def _plugins(saved: Sequence[str], given: Sequence[str]) -> list[str]:
-    """A new variant may bring a new file, and an old file may have moved."""
-    return [file for file in saved if file not in given and Path(file).exists()] + list(given)
+def _shared_settings(request: Request, saved: Study | None) -> dict[str, Any]:
+    if saved is None:
+        return _anchored(request.settings)
+    settings = _anchored(saved.settings | request.settings)
+    # A new variant may bring a new plug-in file, and an old file may have moved.
+    earlier = [file for file in saved.settings["plugin"] if Path(file).exists()]
+    settings["plugin"] = list(dict.fromkeys(earlier + settings["plugin"]))
+    if "," in settings["device"] and "device" not in request.settings:
+        settings["device"] = "auto"  # only a typed --device 0,1 starts a process for each
+    return settings
 
 
 def _keep_settings(settings: dict[str, Any], saved: Study, folder: StudyFolder) -> dict[str, Any]:
     """The saved settings, in today's circumstances."""
     kept = {}
     for key, before in saved.settings.items():
-        chosen = saved.arms[0].settings.get(key)
         if key in FREE | BY_CONTENT:
             continue
+        chosen = saved.arms[0].settings.get(key)
         if settings[key] not in (before, chosen, "auto"):
             raise _refusal(folder, f"its {key} is {chosen}, not {settings[key]}")
         kept[key] = before
     return settings | kept
 
 
-def _distinct(variants: Sequence[Variant]) -> list[Variant]:
-    named = {(variant.name, repr(_anchored(variant.changes))): variant for variant in variants}
-    return list(named.values())
+def _variants(request: Request, kept: Sequence[Arm]) -> list[Variant]:
+    """The baseline, the arms that stay, and then the new ones."""
+
+    def essence(variant: Variant) -> tuple[str, dict[str, Any]]:
+        return variant.name, {key: value for key, value in variant.changes.items() if key not in BY_CONTENT}
+
+    asked = request.variants or ([] if kept else [DEFAULT_VARIANT])
+    variants = [BASELINE]
+    for old in (Variant(arm.name, arm.changes) for arm in kept if arm.changes):
+        # One that is asked for again is taken as it is given now, since its files may have moved.
+        variants.append(next((variant for variant in asked if essence(variant) == essence(old)), old))
+    return variants + [variant for variant in asked if variant not in variants]
+
+
+def _admit(arm: Arm, arms: list[Arm]) -> None:
+    if twin := next((other for other in arms if _experiment(other) == _experiment(arm)), None):
+        log.info(f"'{arm.name}' is the same experiment as '{twin.name}', so it is not trained twice")
+    elif any(other.name == arm.name for other in arms):
+        raise InputError(f"two different variants are called '{arm.name}'; give one a name=NAME")
+    else:
+        arms.append(arm)
 
 
 def _try_arm(

@@ -13,7 +13,7 @@ DEFAULT_SEEDS, MOST_SEEDS = 5, 1000
 DEFAULT_MARGIN = 0.005
 STUDY_KEYS = ("attention", "variant", "seeds", "margin")
 # What all arms have in common. The pairing, or the meaning of a difference, depends on it.
-COMMON = frozenset({"data", "nc", "seed", "out", "plugin", "device", "workers", "cache"})
+COMMON = frozenset({"data", "nc", "seed", "out", "plugin", "device", "workers", "cache", "val_every"})
 _PATHS = ("model", "weights")
 
 
@@ -77,7 +77,7 @@ def _checked(values: Mapping[str, Any], source: str = "") -> dict[str, Any]:
 def _read_variant(entry: Any, file: Path | None) -> Variant:
     """A mapping of settings, or text such as `mine.yaml`, `mosaic=0` or `mine.yaml,scale=s,name=Mine`."""
     if isinstance(entry, Mapping):
-        pairs = list(entry.items())
+        pairs: list[Any] = list(entry.items())
     else:  # a comma ends a value only if a key follows, so attention=shuffle@p3,p4 stays whole
         parts = re.split(r"[,\s]+(?=[\w-]+=)", str(entry).strip())
         pairs = [part.split("=", 1) if re.match(r"[\w-]+=", part) else ("model", part) for part in parts]

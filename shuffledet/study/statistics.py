@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
 from shuffledet.metrics.curves import weighted_map
 from shuffledet.metrics.matching import Matches
@@ -74,17 +75,23 @@ def judge(
 def _seeds_needed(delta: float, spread: float, margin: float, quantile: float, seeds: int) -> int | None:
     """The fewest seeds that would probably decide, if the difference and its spread are as they seem."""
     counts = np.arange(seeds + 1, MOST_SEEDS_ADVISED + 1)
-    reach = stats.t.ppf(quantile, counts - 1) * spread / np.sqrt(counts)
+    error = spread / np.sqrt(counts)
+    reach = _t_quantiles(quantile, seeds) * error
 
     def within(bound: np.ndarray) -> np.ndarray:
         """The chance that the mean difference comes out between −bound and bound."""
-        mean = stats.norm(delta, spread / np.sqrt(counts))
-        return mean.cdf(bound) - mean.cdf(-bound)
+        return special.ndtr((bound - delta) / error) - special.ndtr((-bound - delta) / error)
 
     # A study stays undecided when its mean is too near 0 to exclude it, yet too far out to fit the margin.
     undecided = within(reach) - within(np.clip(margin - reach, 0, reach))
     enough = counts[undecided <= 1 - POWER]
     return int(enough[0]) if len(enough) else None
+
+
+@cache
+def _t_quantiles(quantile: float, seeds: int) -> np.ndarray:
+    """For each count of seeds above `seeds`."""
+    return stats.t.ppf(quantile, np.arange(seeds, MOST_SEEDS_ADVISED))
 
 
 def single_pairs(baseline: Sequence[float], variant: Sequence[float], margin: float) -> SinglePairs:

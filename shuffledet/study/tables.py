@@ -9,7 +9,7 @@ from shuffledet.files import csv_text
 from shuffledet.study.analysis import Comparison
 from shuffledet.study.wording import points, signed, span
 
-HEADINGS = ("Variant", "mAP", "Difference", "Interval", "Verdict", "Parameters", "GFLOPs", "ms")
+HEADINGS = ("Variant", "mAP", "Difference", "Interval", "Verdict", "Parameters", "GFLOPs", "Latency (ms)")
 
 _LATEX = {letter: "\\" + letter for letter in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -27,7 +27,7 @@ _LATEX = {letter: "\\" + letter for letter in "&%$#_{}"} | {
 
 def main_rows(comparison: Comparison) -> list[list[str]]:
     """The cells under HEADINGS."""
-    rows = []
+    rows: list[list[str]] = []
     for one in comparison.variants:
         score = points(one.mean) + ("" if one.sd is None else f" ± {points(one.sd)}")
         judged = [signed(one.delta), span(one.interval), one.verdict] if rows else ["", "", ""]

@@ -76,8 +76,8 @@ def single_pair(one: Outcome, comparison: Comparison) -> str:
     if pairs is None or pairs.pairs == 1:
         return ""
     return (
-        f"One run of each would have claimed a gain in {pairs.gains} of {pairs.pairs} pairings "
-        f"({pairs.gains / pairs.pairs:.0%}), and over {points(comparison.margin)} points in "
+        f"A single pair of runs would have claimed a gain in {pairs.gains} of {pairs.pairs} pairings "
+        f"({pairs.gains / pairs.pairs:.0%}), and one over the margin in "
         f"{pairs.gains_over_margin}. Its result could have been anything from {span((pairs.lowest, pairs.highest))}."
     )
 

@@ -1,0 +1,66 @@
+import pytest
+
+import shuffledet
+from shuffledet import InputError
+from shuffledet.study.folder import StudyFolder
+from shuffledet.study.gather import gather
+from shuffledet.study.statistics import resampled_scores
+
+pytestmark = pytest.mark.usefixtures("no_report")
+
+
+@pytest.fixture
+def runs(copy):
+    """The baseline's folder of runs and the variant's, as `train` might have left them."""
+    folder = StudyFolder(copy)
+    return [folder.run(arm, 0).path.parent for arm in folder.read().arms]
+
+
+def edit(file, old, new):
+    assert old in file.read_text()
+    file.write_text(file.read_text().replace(old, new))
+
+
+def test_loose_runs_give_what_their_study_did(finished, copy):
+    baseline, variant = shuffledet.compare(copy / "runs", device="cpu").variants
+    assert (baseline.name, variant.name, variant.paired) == ("baseline", "se@p3", True)
+    assert variant.interval == finished.variants[1].interval
+    assert variant.image_interval == finished.variants[1].image_interval
+
+
+def test_runs_with_other_seeds_are_not_paired(runs):
+    edit(runs[1] / "seed-1/config.yaml", "seed: 1", "seed: 5")
+    result = shuffledet.compare(runs, device="cpu")
+    assert not result.variants[1].paired
+    assert "not paired" in result.notes[0]
+
+
+def test_a_second_change_is_named(runs):
+    edit(runs[1] / "seed-0/config.yaml", "mosaic: 1.0", "mosaic: 0.5")
+    result = shuffledet.compare(runs, device="cpu")
+    assert [one.name for one in result.variants] == ["baseline", "se@p3, mosaic=0.5", "se@p3"]
+    assert [one.interval for one in result.variants[1:]] == [None, None]
+    assert any("differs from the baseline in attention, mosaic" in note for note in result.notes)
+
+
+def test_a_run_given_twice_counts_once(runs):
+    evidence = gather([*runs, runs[0] / "seed-0"])
+    assert [group.seeds for group in evidence.groups] == [[0, 1], [0, 1]]
+    assert "no new evidence" in evidence.notes[0]
+
+
+def test_what_cannot_be_compared(runs, tmp_path):
+    with pytest.raises(InputError, match="differ only in their seeds"):
+        gather(runs[:1])
+    with pytest.raises(InputError, match="no such folder"):
+        gather([runs[0], tmp_path / "absent"])
+    edit(runs[1] / "seed-0/result.json", '"data": "', '"data": "other')
+    with pytest.raises(InputError, match="different data"):
+        gather(runs)
+
+
+def test_the_bootstrap_draws_the_same_images_for_every_arm(finished):
+    matches = [run.matches for run in gather([finished.out]).groups[0].runs]
+    together = resampled_scores(matches)
+    assert together == pytest.approx(sum(resampled_scores([one]) for one in matches) / 2)
+    assert together.std() > 0
