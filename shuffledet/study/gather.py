@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from shuffledet.config import Settings
 from shuffledet.errors import InputError
 from shuffledet.files import read_json, read_text, read_yaml
 from shuffledet.metrics.matching import Matches
@@ -25,7 +26,8 @@ class Run:
     """A finished run. Its scores are those of the final averaged weights."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self.folder, self.settings = folder, read_yaml(folder.config)
+        self.folder = folder
+        self.settings = Settings().model_dump() | read_yaml(folder.config)  # an older run lacks newer ones
         result = read_json(folder.result)
         try:
             self.seed: int = self.settings["seed"]
@@ -34,9 +36,7 @@ class Run:
             if self.final["box"]["map"] is None:
                 raise InputError(f"{folder.path}: its validation images hold no objects, so it has no score")
         except (LookupError, TypeError) as error:
-            raise InputError(
-                f"{folder.path}: its result.json or config.yaml is damaged ({error!r})"
-            ) from error
+            raise InputError(f"{folder.path}: its result.json is damaged ({error!r})") from error
 
     @cached_property
     def matches(self) -> Matches:

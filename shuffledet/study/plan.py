@@ -81,10 +81,10 @@ def _shared_settings(request: Request, saved: Study | None) -> dict[str, Any]:
 def _keep_settings(settings: dict[str, Any], saved: Study, folder: StudyFolder) -> dict[str, Any]:
     """The saved settings, in today's circumstances."""
     kept = {}
-    for key, before in saved.settings.items():
+    for key, before in _anchored(saved.settings).items():
         if key in FREE | BY_CONTENT:
             continue
-        chosen = saved.arms[0].settings.get(key)
+        chosen = saved.arms[0].settings.get(key, before)
         if settings[key] not in (before, chosen, "auto"):
             raise _refusal(folder, f"its {key} is {chosen}, not {settings[key]}")
         kept[key] = before
