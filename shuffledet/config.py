@@ -76,6 +76,7 @@ class Settings(BaseModel):
     grow: Fraction = 0.75
     mosaic: Fraction = 1.0
     close_mosaic: Fraction = 0.2
+    focus: Fraction = 0.0
     zoom: Annotated[Fraction, Field(lt=1)] = 0.4
     shift: Fraction = 0.1
     mirror: Fraction | None = None

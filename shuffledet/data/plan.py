@@ -28,6 +28,7 @@ class Look:
     shape: tuple[int, int]  # the canvas's rows and columns
     longest: float  # an image's long side on it, before the random zoom
     mosaic: float = 0.0  # the chance that a canvas shows four images and not one
+    focus: float = 0.0  # the chance that each of the three added images is chosen for an object, and shows it
     zoom: float = 0.0
     shift: float = 0.0
     mirror: float = 0.0
@@ -83,9 +84,14 @@ class Planner:
             [s.boxes[~s.ignored].reshape(-1, 2, 2) / (s.width, s.height) for s in samples]
         )
         self.has_outlines = any(sample.outlines for sample in samples)
+        # A rare class counts as much in mAP as a common one, so its objects are chosen more often.
+        self.owners = np.repeat(np.arange(len(samples)), self.counts)
+        chances = 1 / self.counts[self.owners]
+        self.cumulative_chances = np.cumsum(chances / np.bincount(self.classes, chances)[self.classes] ** 0.5)
 
-    def images(self, step: int, look: Look) -> tuple[np.ndarray, np.ndarray]:
-        """(batch, 4) images for the tiles, and (batch,) whether a canvas uses more than the first."""
+    def images(self, step: int, look: Look) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """(batch, 4) images for the tiles; (batch, 4, 2) the point of each to show, from 0 to 1, or NaN for
+        any; and (batch,) whether a canvas uses more than the first."""
         epoch, position = divmod(step, self.steps_per_epoch)
         total = len(self.cache.samples)
         rng = np.random.default_rng([self.seed, step, 1])
@@ -94,7 +100,14 @@ class Planner:
         leaders = _epoch_order(self.seed, epoch, total)[position * self.batch :][: self.batch]
         images[: len(leaders), 0] = leaders
         mosaic = rng.random(self.batch) < look.mosaic
-        return np.where(mosaic[:, None], images, images[:, :1])[self.share], mosaic[self.share]
+        focused = rng.random(images.shape) < (0, look.focus, look.focus, look.focus)
+        objects = self.cumulative_chances.searchsorted(
+            rng.random(focused.sum()) * self.cumulative_chances[-1]
+        )
+        aims = np.full((*images.shape, 2), np.nan)
+        images[focused], aims[focused] = self.owners[objects], self.corners[objects].mean(axis=1)
+        images = np.where(mosaic[:, None], images, images[:, :1])
+        return images[self.share], aims[self.share], mosaic[self.share]
 
     def plan(self, step: int, look: Look) -> Plan:
         rng = np.random.default_rng([self.seed, step, 2])
@@ -102,7 +115,7 @@ class Planner:
         def spread(*shape: int) -> np.ndarray:
             return rng.uniform(-1, 1, (self.batch, *shape))[self.share]
 
-        images, mosaic = self.images(step, look)
+        images, aims, mosaic = self.images(step, look)
         pixels, starts = self.cache.fetch(images)
         canvas = np.array(look.shape[::-1], dtype=float)
         seams = np.where(mosaic[:, None], np.round(canvas * (0.5 + 0.35 * spread(2))), canvas)
@@ -113,8 +126,10 @@ class Planner:
         extent = sizes / sizes.max(axis=2, keepdims=True) * look.longest * (1 + look.zoom * spread(4, 1))
         # An image slides as far as it can while it covers its window, or stays inside it, and a little more.
         slack = np.abs(high - low - extent) / 2 + look.shift * (high - low)
-        centre = (low + high) / 2 + slack * spread(4, 2)
+        anywhere = spread(4, 2)
         extent[..., 0] *= np.where((spread(4) + 1) / 2 < look.mirror, -1, 1)
+        aimed = ((0.5 - aims) * extent + 0.3 * (high - low) * anywhere).clip(-slack, slack)
+        centre = (low + high) / 2 + np.where(np.isnan(aims), slack * anywhere, aimed)
         tile_frames = np.concatenate([centre - extent / 2, centre + extent / 2], axis=2)
 
         colours = colour_matrices(*(spread(3) * (look.hue, look.saturation, look.brightness)).T)

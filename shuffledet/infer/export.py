@@ -87,20 +87,14 @@ def export(
     with atomic_write(path) as temporary:
         try:
             _write(model, temporary, fixed)
-            error = _compare(model, temporary, fixed)
+            if not (error := _compare(model, temporary, fixed)) <= TOLERANCE:
+                raise RunError(f"it differs from the original by {error:.2g}")
         except (InputError, OSError):
             raise
-        except (
-            Exception
-        ) as failure:  # a plug-in may do what ONNX cannot, or take its input's size for a constant
-            cause = str(failure).partition("\n")[0]
-            raise RunError(
-                f"the model could not be exported{'' if fixed else '; try --fixed'}: {cause}"
-            ) from failure
-        if not error <= TOLERANCE:
-            raise RunError(
-                f"the exported model differs from the original by {error:.2g}, so {path} was not written"
-            )
+        except Exception as failure:
+            # A plug-in may do what ONNX cannot, or take its input's size for a constant.
+            cause, advice = str(failure).partition("\n")[0], "" if fixed else "; try --fixed"
+            raise RunError(f"{path} was not written: {cause}{advice}") from failure
     return Export(path, model.imgsz, error)
 
 

@@ -58,7 +58,7 @@ _FALLBACK_CONFIDENCE = 0.25
 
 
 @contextmanager
-def _figure(path: Path, width: float, height: float) -> Iterator[Figure]:
+def saved_figure(path: Path, width: float, height: float) -> Iterator[Figure]:
     """A figure in our style, saved when the block ends in the format that the path's suffix names."""
     with rc_context(_STYLE | {"font.family": _font_families()}):
         figure = Figure((width, height), dpi=120)
@@ -82,7 +82,7 @@ def _font_families() -> list[str]:
     return ["DejaVu Sans", *(name for name in _WIDE_FONTS if name in installed)]
 
 
-def _labels(names: Sequence[str], limit: int = 20) -> list[str]:
+def drawable_names(names: Sequence[str], limit: int = 20) -> list[str]:
     """Names cut to one short line. One that no font can draw becomes its index, not a row of boxes."""
     files = [
         font_manager.findfont(font_manager.FontProperties(family=[family])) for family in _font_families()
@@ -101,7 +101,7 @@ def plot_pr_curves(evaluation: Evaluation, path: Path) -> None:
     kinds = [
         (kind, s) for kind, s in (("Boxes", evaluation.box), ("Masks", evaluation.mask)) if s is not None
     ]
-    with _figure(path, 7.4 * len(kinds), 4.8) as figure:
+    with saved_figure(path, 7.4 * len(kinds), 4.8) as figure:
         for column, (kind, scores) in enumerate(kinds):
             _draw_curves(figure, 0.7 + 7.4 * column, kind, scores)
 
@@ -121,7 +121,7 @@ def _draw_curves(figure: Figure, left: float, kind: str, scores: Scores) -> None
     lines = [np.column_stack([RECALL_LEVELS, scores.curves[index]]) for index in rest]
     axes.add_collection(LineCollection(lines, colors=MUTED, linewidths=0.5, alpha=0.25), autolim=False)
 
-    labels = _labels([item.name for item in scores.classes])
+    labels = drawable_names([item.name for item in scores.classes])
     key = []  # colour, name, AP50
     # Colours go by class, not by rank, so that the plots of two runs can be compared.
     colours = dict(zip(sorted(named), COLOURS, strict=False))
@@ -169,7 +169,7 @@ def plot_confusion(
     commonest = np.argsort(-uses, kind="stable")[: min(np.count_nonzero(uses), _MAX_MATRIX_CLASSES)]
     shown = [*sorted(commonest), len(names)]
     matrix, shares = matrix[np.ix_(shown, shown)], shares[np.ix_(shown, shown)]
-    labels = np.take([*_labels(names), "background"], shown).tolist()
+    labels = np.take([*drawable_names(names), "background"], shown).tolist()
 
     count = len(shown)
     numbered = count <= _MAX_NUMBERED_CLASSES + 1
@@ -179,7 +179,7 @@ def plot_confusion(
     note = f"confidence ≥ {confidence:.3f}, IoU ≥ 0.5; shaded by share of the row"
     if np.count_nonzero(uses) > _MAX_MATRIX_CLASSES:
         note += f"; the {_MAX_MATRIX_CLASSES} commonest classes"
-    with _figure(path, margin + side + 0.5, margin + side + 0.7) as figure:
+    with saved_figure(path, margin + side + 0.5, margin + side + 0.7) as figure:
         axes = _panel(figure, margin, margin, side, side, "")
         _write(figure, margin, margin + side + 0.42, "Confusion matrix", size=10.5, weight="bold")
         _write(figure, margin, margin + side + 0.18, note, size=8, color=MUTED)
@@ -205,7 +205,7 @@ def plot_history(rows: Sequence[Mapping[str, Any]], path: Path) -> None:
     scores = {"box_map": "box mAP50-95", "box_map50": "box mAP50"}
     scores |= {"mask_map": "mask mAP50-95", "mask_map50": "mask mAP50"}
     losses = {"box_loss": "box", "class_loss": "class", "dfl_loss": "DFL", "mask_loss": "mask"}
-    with _figure(path, 12, 3.9) as figure:
+    with saved_figure(path, 12, 3.9) as figure:
         validation = _panel(figure, 0.6, 0.6, 4.2, 2.8, "Validation")
         training = _panel(figure, 5.4, 0.6, 3.5, 2.8, "Training loss")
         rate = _panel(figure, 9.65, 0.6, 2.1, 2.8, "Learning rate")

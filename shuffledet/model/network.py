@@ -46,7 +46,7 @@ class Network(nn.Module):
                 with self._blame(f"{block} after row {number}"):
                     self.attention[str(number)] = self._build(number, Row([number], 1, block, []))
         self.head.expect(torch.full((spec.classes,), 1e-3 / spec.classes))
-        self.to(memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        self.train()
 
     @property
     def head(self) -> Detect:
@@ -103,17 +103,20 @@ class Network(nn.Module):
         if kind == "join" and len({level.stride for level in inputs}) > 1:
             raise ValueError(f"rows {row.sources} have unlike strides, {[level.stride for level in inputs]}")
 
-        if kind != "attention":  # a plug-in need not work on the meta device
-            with torch.device("meta"):  # weighed before any memory is spent on it
-                self._size += sum(p.numel() for p in _create(self.spec, row, inputs).parameters())
+        if kind == "attention":
+            # It draws its weights on the side, so that variants of one seed share all the others.
+            with torch.random.fork_rng(devices=[]):
+                self.levels[number] = inputs[0]
+                return _fit_attention(_create(self.spec, row, inputs), inputs[0])
+
+        with torch.device("meta"):  # weighed before any memory is spent on it
+            self._size += sum(p.numel() for p in _create(self.spec, row, inputs).parameters())
         if self._size > MAX_PARAMETERS:
             raise ValueError(f"the model passes the limit of {MAX_PARAMETERS:,} parameters")
-        # Attention draws its weights on the side, so that variants of one seed share all the others.
-        with torch.random.fork_rng(devices=[], enabled=kind == "attention"):
-            module = _create(self.spec, row, inputs)
-            if kind != "head":
-                self.levels[number] = _probe(module, inputs, keeps_shape=kind == "attention")
-        return module
+        module = _create(self.spec, row, inputs)
+        if kind != "head":
+            self.levels[number] = _probe(module, inputs)
+        return module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def _create(spec: ModelSpec, row: Row, inputs: Sequence[Level]) -> nn.Module:
@@ -146,16 +149,33 @@ def _create(spec: ModelSpec, row: Row, inputs: Sequence[Level]) -> nn.Module:
 
 
 @torch.no_grad()
-def _probe(module: nn.Module, inputs: Sequence[Level], keeps_shape: bool) -> Level:
+def _probe(module: nn.Module, inputs: Sequence[Level]) -> Level:
     maps = [torch.zeros(1, x.width, _PROBE // x.stride, _PROBE // x.stride) for x in inputs]
     output = module.eval()(maps if len(maps) > 1 else maps[0])
-    if keeps_shape and getattr(output, "shape", None) != maps[0].shape:
-        raise ValueError(
-            f"an attention module must return a map of its input's shape, {tuple(maps[0].shape)}"
-        )
     _, width, side, _ = output.shape
     if side > _PROBE or _PROBE % side:
         raise ValueError(f"its stride, {_PROBE / side:.3g}, is not a power of two from 1 to {_PROBE}")
     if not 1 <= width <= MAX_WIDTH:
         raise ValueError(f"its width, {width:,}, is outside the limits of 1 to {MAX_WIDTH:,}")
     return Level(width, _PROBE // side)
+
+
+@torch.no_grad()
+def _fit_attention(module: nn.Module, level: Level) -> nn.Module:
+    """Try the module as it will be used. Many published ones call `view`, which a channels-last map does not
+    allow, so those are given a copy in the plain layout."""
+    side = 2 * _PROBE // level.stride
+    x = torch.zeros(2, level.width, side, side + 2).contiguous(memory_format=torch.channels_last)
+    try:
+        output = module.to(memory_format=torch.channels_last).eval()(x)  # type: ignore[call-overload]
+    except RuntimeError:
+        module.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        module.register_forward_pre_hook(_to_plain_layout)
+        output = module(x)
+    if getattr(output, "shape", None) != x.shape:
+        raise ValueError(f"an attention module must return a map of its input's shape, {tuple(x.shape)}")
+    return module
+
+
+def _to_plain_layout(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0].contiguous()

@@ -32,7 +32,7 @@ class Figures:
         names = [one.name for one in self.arms]
         self.labels = [
             f"variant {arm}" if label == f"class {arm}" != names[arm] else label
-            for arm, label in enumerate(plots._labels(names, limit=24))
+            for arm, label in enumerate(plots.drawable_names(names, limit=24))
         ]
         self.classes = self._most_changed_classes()
 
@@ -52,7 +52,7 @@ class Figures:
         for draw, height in drawings:
             # Journals and thesis offices refuse the Type 3 fonts that are matplotlib's default.
             path = folder / f"{draw.__name__}.pdf"
-            with rc_context({"pdf.fonttype": 42}), plots._figure(path, WIDTH, height) as figure:
+            with rc_context({"pdf.fonttype": 42}), plots.saved_figure(path, WIDTH, height) as figure:
                 figure.set_layout_engine("constrained")
                 draw(figure.add_subplot())
                 figure.savefig(svg := io.BytesIO(), format="svg")
@@ -135,7 +135,7 @@ class Figures:
                 if found.interval:
                     axes.hlines(y, *np.multiply(found.interval, 100), color=colour(arm), linewidth=1.1)
                 axes.plot(100 * found.delta, y, "o", color=colour(arm), markersize=4.5)
-        labels = dict(zip(baseline.per_class, plots._labels(list(baseline.per_class)), strict=True))
+        labels = dict(zip(baseline.per_class, plots.drawable_names(list(baseline.per_class)), strict=True))
         self._rows(axes, [labels[name] for name in self.classes])
         axes.set_xlabel("difference in AP50-95 (points)")
         self._legend(axes, first=1)

@@ -123,7 +123,7 @@ class Loop:
         """The host's part of a step, and the shape of its canvas."""
         look = self.schedule.look(number)
         plan = self.planner.plan(number, look)
-        following, _ = self.planner.images(number + 1, self.schedule.look(number + 1))
+        following, *_ = self.planner.images(number + 1, self.schedule.look(number + 1))
         self.planner.cache.prefetch(following.ravel().tolist())
         return plan, look.shape
 

@@ -45,6 +45,7 @@ class Schedule:
             shape=(rows * self.stride, columns * self.stride),
             longest=longest,
             mosaic=0 if closing else settings.mosaic,
+            focus=settings.focus,
             zoom=settings.zoom / 2 if closing else settings.zoom,
             shift=settings.shift,
             mirror=settings.mirror or 0,

@@ -19,11 +19,12 @@ LOOKS = st.builds(
     shape=st.sampled_from([(64, 64), (64, 96), (128, 96)]),
     longest=st.floats(80, 160),
     mosaic=st.floats(0, 1),
+    focus=st.floats(0, 1),
     zoom=st.floats(0, 0.5),
     shift=st.floats(0, 0.5),
     mirror=st.floats(0, 1),
 )
-BUSY = Look((64, 64), 64, 1, 0.4, 0.1, 0.5, 0.02, 0.5, 0.3)
+BUSY = Look((64, 64), 64, 1, 0.5, 0.4, 0.1, 0.5, 0.02, 0.5, 0.3)
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +44,7 @@ def batch_of(planner, step, look=BUSY):
 @given(LOOKS, st.integers(0, 1000))
 def test_the_warp_matches_grid_sample_tile_by_tile(samples, look, step):
     source = planner(samples)
-    plan, (images, _) = source.plan(step, look), source.images(step, look)
+    plan, (images, *_) = source.plan(step, look), source.images(step, look)
     y, x = torch.meshgrid(*(torch.arange(side) + 0.5 for side in look.shape), indexing="ij")
     for slot, found in enumerate(warp(plan, look.shape)):
         tiles = (x >= plan.seams[slot, 0]) + 2 * (y >= plan.seams[slot, 1])

@@ -32,6 +32,14 @@ class Bare(nn.Module):
     def forward(self, x):
         return self.drop(x) * torch.sigmoid(self.heat * self.norm(x.mean((2, 3), keepdim=True))) + self.shift
 
+class Viewer(nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.mix = nn.Conv2d(channels, channels, 3, padding=1, bias=False)
+
+    def forward(self, x):
+        return self.mix(x).view(x.size(0) * 2, -1, *x.shape[2:]).softmax(1).view(x.shape) * x
+
 class Fuse(nn.Module):
     steps = 0
 
@@ -169,6 +177,11 @@ def test_every_parameter_of_a_plug_in_learns_on_nine_images(quick, plugin, tmp_p
     assert (
         shuffledet.summary(quick["model"], attention="Bare", plugin=plugin).attention_parameters == 3 * 32 + 1
     )
+
+
+def test_a_plug_in_that_cannot_take_channels_last_still_trains_and_exports(quick, plugin):
+    weights = toys.run(quick | {"attention": "viewer@p3", "plugin": plugin}).best
+    assert shuffledet.export(weights, plugin=plugin).error < 1e-4
 
 
 def test_a_run_of_non_finite_steps_ends_with_the_last_good_checkpoint(quick, plugin):
