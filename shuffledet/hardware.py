@@ -61,8 +61,8 @@ def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda})"
     if device.type == "cpu":
-        threads = torch.get_num_threads()
-        return f"cpu ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {threads} thread{'s' * (threads > 1)})"
+        threads, instructions = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
+        return f"cpu ({platform.machine()}, {instructions}, {threads} thread{'s' * (threads > 1)})"
     return str(device)
 
 

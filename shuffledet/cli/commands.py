@@ -127,7 +127,8 @@ def predict(
     as_json: o.Json = False,
 ) -> None:
     """Find objects in images or video."""
-    flags = {"out": new_folder("predict")} | o.given(locals())
+    flags = o.given(locals())
+    flags.setdefault("out", new_folder("predict"))
     counts, images = Counter[str](), 0
     with progress_bar() as show:
         for images, prediction in enumerate(shuffledet.stream(**flags), start=1):

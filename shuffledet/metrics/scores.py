@@ -89,7 +89,9 @@ def detection_cap(samples: Sequence[Sample]) -> int:
 
 def announce_cap(samples: Sequence[Sample], max_det: int | None) -> int:
     """The cap that `score` will use. The user is told if we raised it."""
-    if max_det is None and (max_det := detection_cap(samples)) > COCO_CAP:
+    if max_det is not None:
+        return max_det
+    if (max_det := detection_cap(samples)) > COCO_CAP:
         log.info(
             f"an image holds {max_det} objects, so COCO's cap of {COCO_CAP} detections was raised to match"
         )

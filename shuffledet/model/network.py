@@ -116,7 +116,7 @@ class Network(nn.Module):
         module = _create(self.spec, row, inputs)
         if kind != "head":
             self.levels[number] = _probe(module, inputs)
-        return module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return module.to(memory_format=torch.channels_last)
 
 
 def _create(spec: ModelSpec, row: Row, inputs: Sequence[Level]) -> nn.Module:
@@ -167,9 +167,9 @@ def _fit_attention(module: nn.Module, level: Level) -> nn.Module:
     side = 2 * _PROBE // level.stride
     x = torch.zeros(2, level.width, side, side + 2).contiguous(memory_format=torch.channels_last)
     try:
-        output = module.to(memory_format=torch.channels_last).eval()(x)  # type: ignore[call-overload]
+        output = module.to(memory_format=torch.channels_last).eval()(x)
     except RuntimeError:
-        module.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        module.to(memory_format=torch.contiguous_format)
         module.register_forward_pre_hook(_to_plain_layout)
         output = module(x)
     if getattr(output, "shape", None) != x.shape:

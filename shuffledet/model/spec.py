@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,7 @@ class ModelSpec:
     encoder: str | None = None  # where a YOLOEDetect head's text vectors came from
     wordings: int = 1  # how many of them it holds for each class
 
-    def scale_width(self, channels: int) -> int:
+    def scale_width(self, channels: object) -> int:
         if type(channels) is not int or channels < 1:
             raise ValueError(f"a width must be a positive whole number, not {channels!r}")
         return math.ceil(min(channels, self.max_channels or channels) * self.width / 8) * 8
@@ -65,7 +65,7 @@ class ModelSpec:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "ModelSpec":
-        return cls(**fields | {"rows": [Row(**row) for row in fields["rows"]]})
+        return replace(cls(**fields), rows=[Row(**row) for row in fields["rows"]])
 
 
 def read_spec(model: str | Path, scale: str | None = None) -> ModelSpec:

@@ -74,7 +74,7 @@ class YOLOEDetect(Detect):
         rows = torch.arange(classes, device=self.embeddings.device)
         text = self.adapter(self.embeddings[rows, torch.randint_like(rows, wordings if self.training else 1)])
         vectors = [branch(x) for branch, x in zip(self.class_branches, maps, strict=True)]
-        return per_cell([lambda x, match=match: match(x, text) for match in self.matchers], vectors)  # type: ignore[misc]
+        return per_cell([lambda x, match=match: match(x, text) for match in self.matchers], vectors)
 
     @torch.no_grad()
     def folded(self) -> Detect:

@@ -140,12 +140,18 @@ def measure(
     results = []
     for (workload, clock), peak_mb in zip(turns, memory, strict=True):
         calls = np.array(clock.times["call"])
-        stages = [_median(clock, stage) for stage in ("preprocess", "network", "postprocess")]
         results.append(
             Timing(
-                *(workload.name, workload.imgsz, workload.batch, workload.precision, len(calls)),
-                *np.percentile(calls, [50, 95]).tolist(),
-                *stages,
+                model=workload.name,
+                imgsz=workload.imgsz,
+                batch=workload.batch,
+                precision=workload.precision,
+                runs=len(calls),
+                median_ms=_median(clock, "call"),
+                p95_ms=float(np.percentile(calls, 95)),
+                preprocess_ms=_median(clock, "preprocess"),
+                network_ms=_median(clock, "network"),
+                postprocess_ms=_median(clock, "postprocess"),
                 images_per_second=1000 * workload.batch / _median(clock, "call"),
                 extra_ms=float(np.median(calls - clocks[0].times["call"])),
                 peak_memory_mb=peak_mb,

@@ -80,7 +80,7 @@ def layer_clocks(network: Network, clock: Clock) -> Iterator[dict[str, str]]:
         name = f"{number}{'+' * added}"
         blocks[name] = type(module).__name__ if added else network.spec.rows[number].block
         hooks.append(module.register_forward_pre_hook(lambda *_: starts.append(clock.mark())))
-        hooks.append(module.register_forward_hook(lambda *_, name=name: clock.add(name, starts.pop())))  # type: ignore[misc]
+        hooks.append(module.register_forward_hook(lambda *_, name=name: clock.add(name, starts.pop())))
     try:
         yield blocks
     finally:

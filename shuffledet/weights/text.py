@@ -1,6 +1,7 @@
 """Gives a YOLOEDetect head its classes, as words."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,7 +58,7 @@ def class_embeddings(
     names: Sequence[str], wordings_file: str | None, encoder: str, model: Model | None
 ) -> Tensor:
     """(classes, wordings, width). A class with fewer wordings than another repeats its own."""
-    others: Mapping[str, object] = read_yaml(wordings_file, as_text=True) if wordings_file else {}
+    others: Mapping[str, Any] = read_yaml(wordings_file, as_text=True) if wordings_file else {}
     wordings = [[name] for name in names]
     for name, texts in others.items():
         if name not in names:
