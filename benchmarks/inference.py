@@ -73,7 +73,7 @@ def main() -> None:
             report("val", saved.seconds, own.seconds, "COCO results: mAP {:.4f} and {:.4f}".format(*scores))
     if "export" not in options.skip:
         theirs = peer(f"YOLO({weights!r}).export(format='onnx', simplify=False)").seconds
-        report("export", theirs, ours("export", weights).seconds)
+        report("export", theirs, ours("export", weights, "--out", SCRATCH / "ours.onnx").seconds)
     if "summary" not in options.skip:
         report("summary", peer("YOLO('yolo11x.yaml').info()").seconds, ours("summary", "yolo11x").seconds)
         print(f"--help   {min(ours('--help').seconds for _ in range(5)):.3f} s")

@@ -1,5 +1,7 @@
 """Every setting of a training run: its type, its limits and its default."""
 
+import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -8,7 +10,8 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from shuffledet.errors import InputError, suggest
-from shuffledet.files import read_yaml
+from shuffledet.files import read_yaml, user_path
+from shuffledet.notes import log
 
 
 def _listed(value: object) -> object:
@@ -103,7 +106,7 @@ def make_settings(values: Mapping[str, Any], source: str = "") -> Settings:
 
 def read_config(file: str | Path) -> dict[str, Any]:
     """What a --cfg file sets, unchecked, with its paths made relative to it."""
-    file = Path(file)
+    file = user_path(file)
     values = {str(key).replace("-", "_"): value for key, value in read_yaml(file).items()}
     if "backbone" in values:
         return {"model": str(file)}
@@ -118,30 +121,39 @@ def beside(file: Path, key: str, value: Any) -> Any:
         return [beside(file, key, item) for item in value]
     if not isinstance(value, str) or "://" in value or (key, value) == ("data", "shapes"):
         return value
-    path = file.parent / Path(value.replace("\\", "/")).expanduser()
-    is_name = (key == "model" and path.name == value) or (key == "encoder" and path.suffix != ".json")
-    return value if is_name and not path.exists() else str(path)
+    path = file.parent / user_path(value.replace("\\", "/"))
+    on_the_hub = key == "encoder" and path.suffix != ".json" and not path.exists()
+    return value if on_the_hub or (key == "model" and _is_model_name(value, path)) else str(path)
 
 
 def gather_settings(cfg: str | Path | None, flags: Mapping[str, Any]) -> Settings:
     """Flags override the file, which overrides the defaults."""
     from_file = read_config(cfg) if cfg else {}
     given = {key: value for key, value in flags.items() if value is not None}
-    make_settings({key: value for key, value in from_file.items() if key not in given}, str(cfg))
+    kept = make_settings({key: value for key, value in from_file.items() if key not in given}, str(cfg))
+    if kept.plugin:
+        log.info(f"{cfg} names Python code, which will be run: {', '.join(kept.plugin)}")
     return make_settings(from_file | given)
 
 
-def anchored(name: str | None) -> str | None:
-    """A file's absolute path. Any other name is left as it is."""
-    path = Path(name or "").expanduser()
-    return str(path.resolve()) if name and name != "shapes" and path.exists() else name
+def anchored(name: str | None, key: str = "") -> str | None:
+    """A file's absolute path. A built-in name or an address is left as it is."""
+    if not name or name == "shapes" or not user_path(name).exists():
+        return name
+    if key == "model" and _is_model_name(name, user_path(name)):
+        return name
+    return os.path.abspath(user_path(name))  # noqa: PTH100 (a link's target may have lost the suffix)
+
+
+def _is_model_name(name: str, path: Path) -> bool:
+    """`yolo11n` is the built-in model even if a folder, such as a run's, has that name."""
+    return re.fullmatch(r"yolo[\w-]+(\.yaml)?", name, re.IGNORECASE) is not None and not path.is_file()
 
 
 def dump_settings(settings: Settings) -> str:
     """YAML that repeats the run from any folder. It names no `out`, since a run is never overwritten."""
-
     values = settings.model_dump(exclude={"out"})
-    values |= {key: anchored(values[key]) for key in _PATHS}
+    values |= {key: anchored(values[key], key) for key in _PATHS}
     values["plugin"] = [anchored(file) for file in settings.plugin]
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 

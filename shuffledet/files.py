@@ -46,6 +46,11 @@ def reading(path: str | Path, limit: int) -> Iterator[tuple[FileIO, int]]:
         raise FileError(path, f"cannot be read: {error.strerror}") from None
 
 
+def user_path(path: str | Path) -> Path:
+    """A path as typed, with `~` expanded even where no shell has done it."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own method raises on `~name`)
+
+
 def read_bytes(path: str | Path, limit: int = MAX_TEXT_BYTES) -> bytes:
     with reading(path, limit) as (stream, _):
         return stream.readall()

@@ -3,7 +3,6 @@
 import shutil
 import sys
 from collections import Counter
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -137,7 +136,9 @@ def predict(
     found = ", ".join(f"{count:,} {name}" for name, count in counts.most_common()) or "nothing"
     say(f"found {found} in {images:,} image{'s' * (images != 1)}; the results are in {flags['out']}")
     if as_json:
-        with (Path(flags["out"]) / "predictions.json").open() as results:
+        from shuffledet.files import user_path
+
+        with (user_path(flags["out"]) / "predictions.json").open() as results:
             shutil.copyfileobj(results, sys.stdout)
 
 

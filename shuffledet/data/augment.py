@@ -59,7 +59,7 @@ def warp(plan: Plan, shape: Sequence[int]) -> Tensor:
     columns, across = by_column(column), by_column(across)
     upper_row = plan.starts[..., None] + row * pitch
     upper, lower = (
-        _blend(plan.pixels.take(index), plan.pixels[1:].take(index), across)
+        _blend(plan.pixels[index], plan.pixels[1:][index], across)
         for index in (by_row(upper_row) + columns, by_row(upper_row + pitch) + columns)
     )
     packed = _blend(upper, lower, by_row(down))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shuffledet.data.letterbox import GREY, fitted_shape, load_picture
 from shuffledet.data.masks import box_bitmaps
+from shuffledet.errors import InputError
 from shuffledet.structures import Sample
 
 BITMAP = 56  # each mask is a bitmap of this side, in its own box's frame
@@ -42,7 +43,14 @@ class ImageCache:
         self._lengths = (self.shapes + 2).prod(axis=1)
         masks = sum(len(sample.boxes) for sample in samples if sample.outlines)
         self.keep = fits(4 * self._lengths.sum() + masks * BITMAP**2, device) if keep is None else keep
-        self._pixels = torch.empty(self._lengths.sum() if self.keep else 0, dtype=torch.int32, device=device)
+        try:
+            self._pixels = torch.empty(
+                self._lengths.sum() if self.keep else 0, dtype=torch.int32, device=device
+            )
+        except RuntimeError as error:
+            raise InputError(
+                f"cache=true needs {4e-9 * self._lengths.sum():.1f} GB, which is not free"
+            ) from error
         self._starts = self._lengths.cumsum() - self._lengths
         self._held: set[int] = set()
         self._pool = ThreadPoolExecutor(workers) if workers else None

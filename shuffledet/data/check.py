@@ -16,7 +16,7 @@ from shuffledet.data.masks import to_rle
 from shuffledet.data.names import mirror_pairs
 from shuffledet.drawing import draw, sheet
 from shuffledet.errors import InputError
-from shuffledet.files import atomic_write
+from shuffledet.files import atomic_write, user_path
 from shuffledet.runs import new_folder
 from shuffledet.structures import Dataset, Finding, Sample
 
@@ -161,7 +161,7 @@ def _some(names: list[str]) -> str:
 
 def _sheet_folder(dataset: Dataset, samples: list[Sample], out: str | Path | None) -> Path:
     """Never inside the dataset, where the sheet might be taken for one of its images."""
-    folder, source = Path(out or new_folder("check")), Path(dataset.source)
+    folder, source = user_path(out or new_folder("check")), Path(dataset.source)
     homes = {source, *(sample.file.parent for sample in samples)}
     if out is None and source.is_file():
         homes.add(source.parent)

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from shuffledet.data.images import read_image, upright_rgb
 from shuffledet.errors import InputError
+from shuffledet.files import user_path
 from shuffledet.notes import log
 
 GREY = 114
@@ -58,7 +59,7 @@ def load_picture(source: Source, longest: int) -> Picture:
         image = upright_rgb(source)
         width, height = image.size
     else:
-        image, (width, height) = read_image(Path(source), longest)
+        image, (width, height) = read_image(user_path(source), longest)
     pixels = torch.from_numpy(np.array(image, order="C"))
     shape = fitted_shape(width, height, longest)
     if pixels.shape[:2] != shape:

@@ -20,7 +20,7 @@ from shuffledet.data.images import image_ids, read_image
 from shuffledet.data.letterbox import fitted_shape, letterbox, load_picture, margins
 from shuffledet.drawing import LARGEST_TILE, sheet
 from shuffledet.errors import InputError
-from shuffledet.files import atomic_write
+from shuffledet.files import atomic_write, user_path
 from shuffledet.hardware import pick_device
 from shuffledet.infer.detector import Detector, Filter
 from shuffledet.infer.engine import TorchEngine
@@ -110,7 +110,7 @@ def explain(
     names = [str(name) for entry in weights for name in ([entry] if isinstance(entry, str | Path) else entry)]
     if not names:
         raise InputError("give the weights to explain")
-    files, folder, chosen = find_sources(source), Path(out or new_folder("explain")), pick_device(device)
+    files, folder, chosen = find_sources(source), user_path(out or new_folder("explain")), pick_device(device)
     sheets = {file: folder / f"{stem}.jpg" for file, stem in zip(files, image_ids(files), strict=True)}
     if taken := next((path for path in sheets.values() if path.exists()), None):
         raise InputError(f"{taken} already exists, and nothing is overwritten; choose another --out")

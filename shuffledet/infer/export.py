@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from shuffledet.data.letterbox import usable_imgsz
 from shuffledet.errors import InputError, RunError, needs_extra
-from shuffledet.files import atomic_write
+from shuffledet.files import atomic_write, user_path
 from shuffledet.infer.fuse import fuse
 from shuffledet.infer.onnx_engine import open_session
 from shuffledet.model.heads import cell_grid, decode_boxes
@@ -25,6 +25,7 @@ from shuffledet.weights.text import prompted
 
 OPSET = 18
 TOLERANCE = 2e-3  # of the largest value in each part of the output
+_MARK = "exported by shuffledet"
 _AXES = {
     "images": {0: "batch", 2: "height", 3: "width"},
     "output0": {0: "batch", 2: "cells"},
@@ -77,9 +78,11 @@ def export(
     if format.lower() != "onnx":
         raise InputError(f"--format {format} is not implemented; the format is onnx")
     beside = Path(str(weights)).name if str(weights).startswith("hf://") else locate(weights)
-    path = Path(out) if out else Path(beside).with_suffix(".onnx")
+    path = user_path(out) if out else Path(beside).with_suffix(".onnx")
     if path.suffix.lower() != ".onnx":
         raise InputError(f"--out {path}: the name must end in .onnx")
+    if not out and path.exists() and _MARK.encode() not in path.read_bytes():
+        raise InputError(f"{path} exists and came from another tool; give --out to choose where to write")
     load_plugins(plugin)
     model = prompted(load_weights(weights), prompt, encoder)
     model.imgsz = usable_imgsz(model.imgsz if imgsz is None else imgsz, model.network.stride)
@@ -123,7 +126,7 @@ def _write(model: Model, path: Path, fixed: bool) -> None:
             if fixed or axis not in _AXES[declared.name]:
                 declared.type.tensor_type.shape.dim[axis].dim_value = size
     metadata = {
-        "description": f"{model.network.spec.title}, exported by shuffledet",
+        "description": f"{model.network.spec.title}, {_MARK}",
         "task": "segment" if model.network.has_masks else "detect",
         "names": repr(dict(enumerate(model.names))),
         "stride": str(model.network.stride),

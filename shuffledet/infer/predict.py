@@ -14,7 +14,7 @@ from PIL import Image
 from shuffledet.data.images import IMAGE_SUFFIXES, find_images, image_ids, is_junk, read_image
 from shuffledet.drawing import draw
 from shuffledet.errors import InputError
-from shuffledet.files import atomic_write
+from shuffledet.files import user_path
 from shuffledet.infer.detector import Detector, Filter, load
 from shuffledet.infer.label_files import label_text
 from shuffledet.infer.prediction import Prediction
@@ -63,7 +63,7 @@ def stream(
     run = partial(detector.find, imgsz=detector.pick_imgsz(imgsz), keep=keep)
     stems, problems = image_ids(files), []
     with ExitStack() as stack:
-        output = stack.enter_context(_Output(Path(out), stems, detector, pictures)) if out else None
+        output = stack.enter_context(_Output(user_path(out), stems, detector, pictures)) if out else None
         for file, stem in zip(files, stems, strict=True):
             try:
                 if file.suffix.lower() in VIDEO_SUFFIXES:
@@ -98,7 +98,7 @@ def _video(file: Path, stem: str, run: partial[Prediction], output: "_Output | N
 def find_sources(source: Sources) -> list[Path]:
     files = []
     for entry in [source] if isinstance(source, str | Path) else source:
-        path = Path(entry).expanduser()
+        path = user_path(entry)
         if path.is_dir():
             found = find_images(path)
         elif path.is_file():
@@ -119,7 +119,7 @@ def find_sources(source: Sources) -> list[Path]:
 
 
 class _Output(ExitStack):
-    """The output folder. The JSON is written as results come, so that none is held."""
+    """The output folder. The JSON is written as results come, so that none is held, and closed even after Ctrl-C."""
 
     def __init__(self, folder: Path, stems: Sequence[str], detector: Detector, pictures: bool) -> None:
         super().__init__()
@@ -132,8 +132,7 @@ class _Output(ExitStack):
         if taken := next((folder / name for name in names if (folder / name).exists()), None):
             raise InputError(f"{taken} already exists, and nothing is overwritten; choose another --out")
         self.folder, self.names, self.pictures, self._separator = folder, detector.names, pictures, ""
-        temporary = self.enter_context(atomic_write(self.path(RESULTS)))
-        self._json = self.enter_context(temporary.open("w", encoding="utf-8"))
+        self._json = self.enter_context(self.path(RESULTS).open("w", encoding="utf-8"))
         self._json.write('{"images": [')
         self.callback(self._json.write, "\n]}\n")
         self.path("classes.txt").write_text("".join(f"{name}\n" for name in self.names), encoding="utf-8")

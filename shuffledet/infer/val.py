@@ -6,6 +6,7 @@ from pathlib import Path
 
 from shuffledet.data.dataset import load_dataset
 from shuffledet.errors import InputError
+from shuffledet.files import user_path
 from shuffledet.metrics.results import score_file, write_results
 from shuffledet.metrics.scores import Evaluation, score
 from shuffledet.notes import report_findings
@@ -34,11 +35,17 @@ def val(
     if batch < 1:
         raise InputError(f"--batch must be 1 or more, not {batch}")
     if weights is None:
-        if imgsz or save_json or prompt:
+        if imgsz or save_json or prompt or encoder:
             raise InputError(
-                "--imgsz, --prompt and --save-json need WEIGHTS; a results file is scored as it is"
+                "--imgsz, --prompt, --encoder and --save-json need WEIGHTS; a results file is scored as it is"
             )
-        return score_file(Path(str(predictions)), data, split, max_det)
+        return score_file(user_path(str(predictions)), data, split, max_det)
+
+    target = user_path(save_json) if save_json else None
+    if target and target.exists() and not _holds_results(target):
+        raise InputError(
+            f"--save-json {target}: it exists and is not a results file, so it is not overwritten"
+        )
 
     # Imported here, so that scoring a file does not wait for torch.
     from shuffledet.infer.detector import load
@@ -53,7 +60,13 @@ def val(
     keep = replace(scoring_filter(samples, max_det), classes=list(matched))
     detections = Validator(samples, detector.pick_imgsz(imgsz), batch).detect(detector, keep, on_image)
     detections = [rename_classes(found, matched) for found in detections]
-    if save_json:
-        Path(save_json).parent.mkdir(parents=True, exist_ok=True)
-        write_results(Path(save_json), samples, detections, dataset.category_ids)
+    if target:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        write_results(target, samples, detections, dataset.category_ids)
     return score(samples, detections, dataset.names, max_det=max_det)
+
+
+def _holds_results(path: Path) -> bool:
+    """A results file is a JSON list, and labels are a JSON object."""
+    with path.open("rb") as file:
+        return path.suffix.lower() == ".json" and file.read(64).lstrip()[:1] in (b"[", b"")

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from shuffledet.errors import InputError
 from shuffledet.model import attention, text_head  # noqa: F401  (importing them registers their modules)
 from shuffledet.model.heads import Detect, HeadOutput, Level, Segment
-from shuffledet.model.registry import find_block
+from shuffledet.model.registry import find_block, is_plugin
 from shuffledet.model.sites import place_attention
 from shuffledet.model.spec import ModelSpec, Row
 
 MAX_PARAMETERS = 500_000_000
+MAX_REPEATS = 100
 MAX_WIDTH = 16_384
 _PROBE = 128  # each row is tried on an image of this size, which tells its width and stride
 
@@ -93,6 +94,8 @@ class Network(nn.Module):
 
     def _build(self, number: int, row: Row) -> nn.Module:
         kind = find_block(row.block).kind
+        if not 1 <= row.repeats <= MAX_REPEATS:
+            raise ValueError(f"repeats must be from 1 to {MAX_REPEATS}, not {row.repeats}")
         inputs = [self.levels[source] for source in row.sources]
         if (kind == "head") != (number == len(self.spec.rows) - 1):
             raise ValueError("the last row, and no other, must be a head such as Detect or Segment")
@@ -103,16 +106,17 @@ class Network(nn.Module):
         if kind == "join" and len({level.stride for level in inputs}) > 1:
             raise ValueError(f"rows {row.sources} have unlike strides, {[level.stride for level in inputs]}")
 
+        if not is_plugin(find_block(row.block).module):  # those need not work on the meta device
+            with torch.device("meta"):  # weighed before any memory is spent on it
+                self._size += sum(p.numel() for p in _create(self.spec, row, inputs).parameters())
+        if self._size > MAX_PARAMETERS:
+            raise ValueError(f"the model passes the limit of {MAX_PARAMETERS:,} parameters")
         if kind == "attention":
             # It draws its weights on the side, so that variants of one seed share all the others.
             with torch.random.fork_rng(devices=[]):
                 self.levels[number] = inputs[0]
                 return _fit_attention(_create(self.spec, row, inputs), inputs[0])
 
-        with torch.device("meta"):  # weighed before any memory is spent on it
-            self._size += sum(p.numel() for p in _create(self.spec, row, inputs).parameters())
-        if self._size > MAX_PARAMETERS:
-            raise ValueError(f"the model passes the limit of {MAX_PARAMETERS:,} parameters")
         module = _create(self.spec, row, inputs)
         if kind != "head":
             self.levels[number] = _probe(module, inputs)
@@ -135,8 +139,8 @@ def _create(spec: ModelSpec, row: Row, inputs: Sequence[Level]) -> nn.Module:
         given = [inputs]
     elif block.kind == "scaled":
         given, args = [inputs[0].width, spec.scale_width(args[0] if args else None)], args[1:]
-    elif block.kind == "attention" and block.takes_width:
-        given, args = [inputs[0].width], args[1:]
+    elif block.kind == "attention" and block.widths:
+        given, args = [inputs[0].width] * block.widths, args[1:]
 
     modules = [block.create(given, args, offers if block.kind != "attention" else {})]
     if row.repeats == 1 or (block.kind == "scaled" and "repeats" in block.parameters):

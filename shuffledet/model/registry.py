@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar
 from torch import nn
 
 from shuffledet.errors import InputError, suggest
+from shuffledet.files import user_path
 
 Module = TypeVar("Module", bound=type[nn.Module])
 
@@ -23,7 +24,9 @@ Module = TypeVar("Module", bound=type[nn.Module])
 #   attention  the input width, which replaces the row's first argument
 Kind = Literal["scaled", "plain", "join", "head", "attention"]
 
-_WIDTH_NAME = re.compile(r"(in_?)?(c\d?|ch|(n_?|num_)?(channels?|features|planes|dim)|inp)(_?in)?")
+_WIDTH_NAME = re.compile(r"(in_?)?(c\d?|ch)(_?in)?|inp|\w*(chan|features|planes|dim)\w*", re.I)
+_OUTPUT_WIDTH_NAME = re.compile(r"c2|oup|(c_?)?out(_?(c|ch|channels?|planes|dim))?")
+_PLUGIN_PREFIX = "shuffledet_plugin_"
 
 
 @dataclass(frozen=True)
@@ -37,12 +40,13 @@ class Block:
         return dict(inspect.signature(self.module).parameters)
 
     @property
-    def takes_width(self) -> bool:
-        """False for a module such as `SimAM(epsilon=1e-4)`, which fits any width."""
-        first = next(iter(self.parameters.values()), None)
-        if first is None or first.kind in (first.VAR_POSITIONAL, first.KEYWORD_ONLY, first.VAR_KEYWORD):
-            return False
-        return first.default is first.empty or _WIDTH_NAME.fullmatch(first.name) is not None
+    def widths(self) -> int:
+        """How many of an attention module's first arguments are its width: none in `SimAM(epsilon=1e-4)`,
+        one in `SE(channels, reduction=16)` and two in `Mine(c1, c2)`."""
+        slots = [p for p in self.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+        if not slots or not (slots[0].default is slots[0].empty or _WIDTH_NAME.fullmatch(slots[0].name)):
+            return 0
+        return 2 if slots[1:] and _OUTPUT_WIDTH_NAME.fullmatch(slots[1].name) else 1
 
     def create(self, given: Sequence[Any], args: Sequence[Any], offers: dict[str, Any]) -> nn.Module:
         """Call the constructor on `given`, the row's `args` and those `offers` that it names as keywords."""
@@ -99,10 +103,14 @@ def find_attention(flag: str) -> str:
     return names[flag.lower()]
 
 
+def is_plugin(kind: type) -> bool:
+    return kind.__module__.startswith(_PLUGIN_PREFIX)
+
+
 def load_plugins(files: str | Path | Iterable[str | Path]) -> None:
     """Run each of the user's Python files, and register the modules that it defines under their names."""
-    for file in map(Path, [files] if isinstance(files, str | Path) else files):
-        spec = importlib.util.spec_from_file_location(f"shuffledet_plugin_{file.stem}", file)
+    for file in map(user_path, [files] if isinstance(files, str | Path) else files):
+        spec = importlib.util.spec_from_file_location(_PLUGIN_PREFIX + file.stem, file)
         if not file.is_file() or spec is None or spec.loader is None:
             raise InputError(f"{file}: no such Python file")
         plugin = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

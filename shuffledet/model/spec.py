@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from shuffledet.errors import InputError, suggest
-from shuffledet.files import read_yaml
+from shuffledet.files import read_yaml, user_path
 
 MAX_ROWS = 500
-MAX_REPEATS = 100
 MAX_CLASSES = 100_000
 
 _BUILTIN = Path(__file__).parent / "builtin"
@@ -51,6 +50,10 @@ class ModelSpec:
     encoder: str | None = None  # where a YOLOEDetect head's text vectors came from
     wordings: int = 1  # how many of them it holds for each class
 
+    def __post_init__(self) -> None:
+        if len(self.rows) > MAX_ROWS:
+            raise InputError(f"{self.name}: {len(self.rows):,} rows are more than the limit of {MAX_ROWS}")
+
     def scale_width(self, channels: object) -> int:
         if type(channels) is not int or channels < 1:
             raise ValueError(f"a width must be a positive whole number, not {channels!r}")
@@ -70,7 +73,7 @@ class ModelSpec:
 
 def read_spec(model: str | Path, scale: str | None = None) -> ModelSpec:
     """The spec of a built-in name or a model file."""
-    path = Path(model)
+    path = user_path(model)
     name = str(model).removesuffix(".yaml").lower()
     if path.is_file():
         named = re.search(r"yoloe?-?v?\d+([nsmlx])(?![a-z])", path.stem.lower())
@@ -102,8 +105,6 @@ def parse_spec(
         if not all(isinstance(content.get(part), list) and content[part] for part in ("backbone", "head")):
             raise ValueError("a model file needs 'backbone' and 'head', each a list of rows")
         lines = content["backbone"] + content["head"]
-        if len(lines) > MAX_ROWS:
-            raise ValueError(f"{len(lines):,} rows are more than the limit of {MAX_ROWS}")
         scale, depth, width, max_channels = _pick_scale(content, scale, named_scale)
         rows = [_parse_row(number, line, depth) for number, line in enumerate(lines)]
         classes = content.get("nc", 80)
@@ -153,6 +154,4 @@ def _parse_row(number: int, line: object, depth: float) -> Row:
             raise ValueError(f"row {number} ({block}): it reads {origin!r}, which is not an earlier row")
         sources.append(source)
     scaled = max(round(repeats * depth), 1) if 1 < repeats < 1e6 else repeats
-    if not 1 <= scaled <= MAX_REPEATS:
-        raise ValueError(f"row {number} ({block}): repeats must be from 1 to {MAX_REPEATS}, not {scaled}")
     return Row(sources, scaled, block, [None if arg == "None" else arg for arg in args])

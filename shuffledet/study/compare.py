@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shuffledet.errors import InputError
+from shuffledet.files import user_path
 from shuffledet.hardware import pick_device
 from shuffledet.model.registry import load_plugins
 from shuffledet.notes import log
@@ -28,14 +29,14 @@ def compare(
     One study's report is written into its own folder. `data` says where the dataset is, if it has moved.
     """
     paths = [
-        Path(path) for entry in folders for path in ([entry] if isinstance(entry, str | Path) else entry)
+        user_path(path) for entry in folders for path in ([entry] if isinstance(entry, str | Path) else entry)
     ]
     if not paths:
         raise InputError("give the folders of the runs or studies to compare")
     margin, chosen = check_margin(margin), pick_device(device)
     load_plugins(plugin)
     evidence = gather(paths)
-    out = Path(out or (paths[0] if is_one_study(paths) else new_folder("compare")))
+    out = user_path(out or (paths[0] if is_one_study(paths) else new_folder("compare")))
     margin = margin or (evidence.studies[0].margin if evidence.studies else DEFAULT_MARGIN)
     groups, dataset = evidence.groups, None
     try:

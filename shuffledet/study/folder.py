@@ -7,7 +7,7 @@ import yaml
 from pydantic import BaseModel, Field, ValidationError
 
 from shuffledet.errors import InputError
-from shuffledet.files import read_json
+from shuffledet.files import read_json, user_path
 from shuffledet.training.folder import RunFolder, write_text
 
 FORMAT = 1
@@ -51,7 +51,7 @@ class Study(BaseModel):
 
 class StudyFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+        self.path = user_path(path)
         self.plan = self.path / "study.json"
         self.config = self.path / "study.yaml"
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from shuffledet.config import Settings
 from shuffledet.model.network import Network
+from shuffledet.model.registry import is_plugin
 from shuffledet.weights.loading import is_weights, locate
 
 
@@ -30,7 +31,7 @@ def network_digest(network: Network) -> str:
 def _plugin_digest(network: Network) -> str:
     used: dict[str, set[str]] = {}
     for kind in map(type, network.modules()):
-        if kind.__module__.startswith("shuffledet_plugin_"):
+        if is_plugin(kind):
             used.setdefault(str(sys.modules[kind.__module__].__file__), set()).add(kind.__name__)
     code = sorted(_code_behind(Path(file), classes) for file, classes in used.items())
     return _digest("\n".join(code).encode()) if code else ""

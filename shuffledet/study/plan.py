@@ -127,7 +127,7 @@ def _try_arm(
         values["weights"] = settings["weights"] or settings["model"]  # or it alone would start untrained
     try:
         job = prepare(make_settings(values | changes))
-        freeze(job.model.network, job.settings.freeze)
+        freeze(job)
         _rehearse(job)
     except InputError as error:
         raise InputError(f"variant '{variant.name}': {error}" if changes else str(error)) from error

@@ -16,8 +16,8 @@ from shuffledet.infer.detector import Detector, load
 from shuffledet.infer.engine import TorchEngine
 from shuffledet.model.registry import load_plugins
 from shuffledet.timing.clock import Clock, peak_memory
-from shuffledet.timing.workloads import Workload, inference, layer_clocks, training
-from shuffledet.weights.loading import open_model
+from shuffledet.timing.workloads import Workload, inference, layer_clocks, settle_norms, training
+from shuffledet.weights.loading import is_weights, open_model
 
 MODES = ("infer", "train", "data")
 SECONDS_PER_MODEL = 2.0
@@ -101,12 +101,20 @@ def bench(
             return training(gather_settings(None, flags), data_only=mode == "data")._replace(name=title)
         number_format = pick_precision(precision or "fp32", chosen)
         if name.lower().endswith(".onnx") and not (variant or scale or nc):
-            detector = load(name, device=device, precision=number_format)
-        else:
-            detector = Detector(TorchEngine(open_model(name, scale, nc, variant), chosen, number_format))
+            return inference(
+                title,
+                load(name, device=str(chosen), precision=precision or "fp32"),
+                imgsz,
+                batch or 1,
+                "fp32",
+            )
+        model = open_model(name, scale, nc, variant)
+        if not is_weights(name):
+            settle_norms(model.network)
+        detector = Detector(TorchEngine(model, chosen, number_format))
         return inference(title, detector, imgsz, batch or 1, number_format)
 
-    with memory_advice(batch or 1):
+    with memory_advice(batch or (1 if mode == "infer" else 8)):
         workloads = [workload(name, variant) for name in names for variant in variants or [None]]
         results = measure(workloads, chosen, runs, warmup, layers)
     return Benchmark(str(chosen), describe(chosen), torch.__version__, mode, results)
@@ -119,18 +127,13 @@ def measure(
     warmup: int = 3,
     layers: bool = False,
 ) -> list[Timing]:
-    memory = []
     for workload in workloads:
-        with peak_memory(device) as peak:
-            _repeat(workload, Clock(device), max(warmup, 1))
-        memory.append(peak[0])
+        _repeat(workload, Clock(device), warmup)
 
     # Models take turns, so that a machine that warms up or slows down does so for all of them.
     clocks = [Clock(device) for _ in workloads]
-    turns, deadline = (
-        list(zip(workloads, clocks, strict=True)),
-        time.monotonic() + SECONDS_PER_MODEL * len(workloads),
-    )
+    turns = list(zip(workloads, clocks, strict=True))
+    deadline = time.monotonic() + SECONDS_PER_MODEL * len(workloads)
     for done in range(runs or MAX_RUNS):
         if not runs and done >= MIN_RUNS and time.monotonic() > deadline:
             break
@@ -138,7 +141,9 @@ def measure(
             _repeat(workload, clock, 1)
 
     results = []
-    for (workload, clock), peak_mb in zip(turns, memory, strict=True):
+    for workload, clock in turns:
+        with peak_memory(device) as peak:
+            _repeat(workload, Clock(device), 1)
         calls = np.array(clock.times["call"])
         results.append(
             Timing(
@@ -154,7 +159,7 @@ def measure(
                 postprocess_ms=_median(clock, "postprocess"),
                 images_per_second=1000 * workload.batch / _median(clock, "call"),
                 extra_ms=float(np.median(calls - clocks[0].times["call"])),
-                peak_memory_mb=peak_mb,
+                peak_memory_mb=peak[0],
                 layers=_layer_times(workload, device, min(len(calls), 30)) if layers else None,
             )
         )

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from xml.etree import ElementTree
 
 from shuffledet.errors import InputError
-from shuffledet.files import atomic_write
+from shuffledet.files import atomic_write, user_path
 
 if TYPE_CHECKING:
     from shuffledet.timing.summary import Layer, Summary
@@ -44,7 +44,7 @@ class Box:
 
 
 def draw_diagram(summary: Summary, path: str | Path) -> None:
-    path = Path(path)
+    path = user_path(path)
     if path.suffix.lower() != ".svg":
         raise InputError(f"--diagram {path}: the name must end in .svg")
     boxes = _into_columns(summary)

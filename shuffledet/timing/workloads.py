@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import nn
 
 from shuffledet.config import Settings
 from shuffledet.data.augment import render
@@ -36,7 +38,7 @@ def inference(name: str, detector: Detector, imgsz: int | None, batch: int, prec
     # same, the threshold is set for a fixed number of cells to pass.
     first = detector.engine.propose(detector.preprocess([load_picture(image, size) for image in images]), -1)
     scores = first.scores.amax(dim=1).sort(descending=True).values
-    keep = Filter(conf=float(scores[min(CANDIDATES * batch, len(scores) - 1)]), max_det=DETECTIONS)
+    keep = Filter(conf=float(scores[: CANDIDATES * batch][-1]) * (1 - 1e-6), max_det=DETECTIONS)
 
     def run(clock: Clock) -> object:
         with clock.stage("preprocess"):
@@ -48,6 +50,16 @@ def inference(name: str, detector: Detector, imgsz: int | None, batch: int, prec
             return list(detector.postprocess(proposals, pictures, keep))
 
     return Workload(name, size, batch, precision, getattr(detector.engine, "network", None), run)
+
+
+@torch.no_grad()
+def settle_norms(network: Network) -> None:
+    """With its made-up norm statistics, an untrained network's signal dies, and all its cells score alike."""
+    for module in network.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1.0
+    side = 8 * network.stride
+    network.train()(torch.rand(2, 3, side, side, generator=torch.Generator().manual_seed(0)))
 
 
 def training(settings: Settings, data_only: bool) -> Workload:

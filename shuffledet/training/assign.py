@@ -59,7 +59,10 @@ def assign(output: HeadOutput, batch: Batch, grid: Tensor, strides: Sequence[int
     # The floors let an object that no cell has found yet still teach some.
     overlap = complete_iou(pick(decode_boxes(output.side_logits, grid), cells), boxes).clamp(min=0.02)
     score = (
-        output.class_logits.take(cells * classes + batch.classes[:, None]).float().sigmoid().clamp(min=1e-9)
+        output.class_logits.flatten()[cells * classes + batch.classes[:, None]]
+        .float()
+        .sigmoid()
+        .clamp(min=1e-9)
     )
     rank, best = (score.sqrt() * overlap**6 * usable).topk(POSITIVES, dim=1)
     cells, overlap, chosen = cells.gather(1, best), overlap.gather(1, best), rank > 0

@@ -10,7 +10,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from shuffledet.errors import InputError
-from shuffledet.files import atomic_write
+from shuffledet.files import atomic_write, user_path
+from shuffledet.notes import log
 
 COLUMNS = (
     *("epoch", "seconds", "lr", "box_loss", "class_loss", "dfl_loss", "mask_loss"),
@@ -39,7 +40,7 @@ def write_text(path: Path, text: str) -> None:
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+        self.path = user_path(path)
         self.config = self.path / "config.yaml"
         self.best = self.path / "best.safetensors"
         self.last = self.path / "last.safetensors"
@@ -51,10 +52,13 @@ class RunFolder:
         return any(file.exists() for file in (self.config, self.best, self.last, self.metrics))
 
     def write_metrics(self, history: Sequence[Mapping[str, Any]]) -> None:
-        with atomic_write(self.metrics) as temporary, temporary.open("w", newline="") as file:
-            writer = csv.DictWriter(file, COLUMNS)
-            writer.writeheader()
-            writer.writerows(history)
+        try:
+            with atomic_write(self.metrics) as temporary, temporary.open("w", newline="") as file:
+                writer = csv.DictWriter(file, COLUMNS)
+                writer.writeheader()
+                writer.writerows(history)
+        except PermissionError:  # the rows are in the checkpoint too, so nothing is lost
+            log.warning(f"{self.metrics} could not be updated; is it open in a spreadsheet?")
 
     def write_result(self, result: Mapping[str, Any]) -> None:
         write_text(self.result, json.dumps(result, indent=1))

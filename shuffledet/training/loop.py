@@ -70,7 +70,7 @@ class Loop:
             raise InputError(
                 f"--batch {self.batch} is the total, so it cannot be shared among {ranks.count} ranks"
             )
-        freeze(network, settings.freeze)
+        freeze(job)
         self.step = Step(network, settings, record.fresh, ranks)
         self.average = Model(self.step.average, job.model.names, imgsz)
 
@@ -136,7 +136,14 @@ class Loop:
         self._rates[0].fill_(self.schedule.lr(number))
         self._rates[1].fill_(self.schedule.uptake(number))
         settled = number >= 1 / NORM_MOMENTUM  # a graph would record the momentum as a constant
-        (self._captured if settled else self.step)(plan, shape, *self._rates)
+        try:
+            (self._captured if settled else self.step)(plan, shape, *self._rates)
+        except ValueError as error:
+            if "more than 1 value per channel" not in str(error):
+                raise
+            raise InputError(
+                "a batch norm is given one value a channel; use a larger --batch or --imgsz"
+            ) from error
 
     def end_epoch(self, epoch: int, losses: dict[str, float], folder: RunFolder) -> dict[str, Any]:
         record = self.record

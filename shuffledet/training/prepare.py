@@ -15,7 +15,7 @@ from shuffledet.errors import InputError
 from shuffledet.hardware import pick_device, pick_precision
 from shuffledet.model.heads import BINS
 from shuffledet.model.network import Network
-from shuffledet.model.registry import load_plugins
+from shuffledet.model.registry import find_block, load_plugins
 from shuffledet.model.spec import ModelSpec, read_spec
 from shuffledet.notes import log, report_findings
 from shuffledet.structures import Dataset
@@ -78,7 +78,10 @@ def _starting_point(settings: Settings) -> tuple[Model | None, ModelSpec]:
     if source and not settings.model:
         check_scale(source, settings.scale)
         return source, source.network.spec
-    return source, read_spec(settings.model or "yolo11n", settings.scale)
+    spec = read_spec(settings.model or "yolo11n", settings.scale)
+    if source and source.network.spec.rows[:-1] == spec.rows[:-1]:  # then its attention has the same places
+        spec = replace(spec, attention=source.network.spec.attention)
+    return source, spec
 
 
 def _build(spec: ModelSpec, settings: Settings, names: list[str], source: Model | None) -> Network:
@@ -141,16 +144,20 @@ def _settle(
     return settings.model_copy(update=chosen | facts)
 
 
-def freeze(network: Network, rows: str) -> None:
-    """Hold the first rows still: their weights, and their norm statistics too."""
-    count = {"none": 0, "backbone": network.spec.backbone_rows}.get(
-        rows.lower(), int(rows) if rows.isdecimal() else -1
-    )
+def freeze(job: Job) -> None:
+    """Hold the first rows still: their weights, and their norm statistics too. Fresh attention still learns."""
+    network, rows = job.model.network, job.settings.freeze.lower()
+    named = {"none": 0, "backbone": network.spec.backbone_rows}
+    count = int(rows) if rows.isdecimal() else named.get(rows, -1)
     if not 0 <= count < len(network.rows):
         raise InputError(
             f"--freeze {rows}: give `backbone`, or a number of rows up to {len(network.rows) - 1}"
         )
-    network.rows[:count].eval().requires_grad_(False)
+    fresh = set(map(network.get_parameter, job.fresh))
+    for number, added, module in network.stages():
+        is_attention = added or find_block(network.spec.rows[number].block).kind == "attention"
+        if number < count and not (is_attention and fresh.intersection(module.parameters())):
+            module.eval().requires_grad_(False)
 
 
 def fingerprint(dataset: Dataset) -> str:

@@ -78,10 +78,10 @@ def run(
     started = time.monotonic()
     if not settings.out and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
         raise InputError("with --max-restarts, give --out, so that a restarted job finds its checkpoint")
-    folder = RunFolder(ranks.from_leader(lambda: settings.out or new_folder("train")))
     with ExitStack() as stack:
         loop = None if resume else _new_loop(settings, ranks)  # bad input is refused before a folder is made
         restarted = ranks.restarted()
+        folder = RunFolder(ranks.from_leader(lambda: settings.out or new_folder("train")))
         ranks.from_leader(lambda: stack.enter_context(locked(folder.path)))
         if loop:
             settings = loop.job.settings
@@ -105,7 +105,8 @@ def run(
 
 def _new_loop(settings: Settings, ranks: Ranks) -> Loop:
     job = prepare(settings)
-    return Loop(job, Record(fingerprint(job.dataset), job.fresh), ranks)
+    with memory_advice(job.settings.batch or 1):
+        return Loop(job, Record(fingerprint(job.dataset), job.fresh), ranks)
 
 
 def _resumed_settings(folder: RunFolder, given: Settings, ranks: Ranks) -> Settings:
@@ -117,7 +118,7 @@ def _resumed_settings(folder: RunFolder, given: Settings, ranks: Ranks) -> Setti
     saved = ranks.from_leader(read)
     changes = {key: getattr(given, key) for key in given.model_fields_set}
     for key, value in changes.items():
-        if key == "out" and Path(value).resolve() != folder.path.resolve():
+        if key == "out" and RunFolder(value).path.resolve() != folder.path.resolve():
             raise InputError(f"--resume continues in {folder.path}, so --out {value} cannot be used")
         if key not in CIRCUMSTANCES and dump_settings(saved.model_copy(update={key: value})) != dump_settings(
             saved
@@ -126,6 +127,8 @@ def _resumed_settings(folder: RunFolder, given: Settings, ranks: Ranks) -> Setti
                 f"--resume continues a run as it was: its {key} is {getattr(saved, key)}, not {value}. "
                 f"To train further with other settings, start a new run with --weights {folder.last}"
             )
+    if changes.get("device", saved.device) != saved.device:  # what suited one device may crawl on another
+        changes.setdefault("precision", "auto")
     return saved.model_copy(update=changes)
 
 
@@ -155,7 +158,8 @@ def _resumed_loop(
         )
     settings = settings.model_copy(update={"precision": pick_precision(settings.precision, device)})
     # The file's own tensors are the average, which the step copies before the live ones are put back.
-    loop = Loop(Job(settings, dataset, model, device, record.fresh), record, ranks)
+    with memory_advice(settings.batch or 1):
+        loop = Loop(Job(settings, dataset, model, device, record.fresh), record, ranks)
     if state:
         loop.step.restore(state)
     return loop

@@ -15,6 +15,7 @@ from shuffledet.data.letterbox import GREY
 from shuffledet.errors import InputError
 from shuffledet.files import atomic_write
 from shuffledet.model.network import Network
+from shuffledet.model.registry import is_plugin
 from shuffledet.model.spec import ModelSpec
 
 FORMAT = 1
@@ -46,6 +47,7 @@ def save_checkpoint(
     description = {
         "format": FORMAT,
         "spec": model.network.spec.to_json(),
+        "plugins": plugin_blocks(model.network),
         "names": model.names,
         "imgsz": model.imgsz,
         "preprocessing": PREPROCESSING,
@@ -63,7 +65,8 @@ def read_checkpoint(path: Path) -> tuple[Model, Any, dict[str, Tensor]]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            # Copies, since Windows cannot replace a file that is still mapped.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, OSError) as error:
         raise InputError(f"{path}: not a whole weights file; it may be truncated ({error})") from error
     if "shuffledet" not in metadata:
@@ -77,12 +80,25 @@ def read_checkpoint(path: Path) -> tuple[Model, Any, dict[str, Tensor]]:
             raise InputError(f"it has format {description['format']}, which needs a newer shuffledet")
         spec = replace(ModelSpec.from_json(description["spec"]), classes=len(description["names"]))
         model = Model(Network(spec), description["names"], description["imgsz"])
+        # A user's SimAM or CBAM need not be ours, though its tensors may fit.
+        for name in set(description.get("plugins", [])) ^ set(plugin_blocks(model.network)):
+            if name in plugin_blocks(model.network):
+                raise InputError(
+                    f"it uses the built-in {name}, which a plug-in has replaced; rename that class"
+                )
+            raise InputError(
+                f"its {name} is not the built-in one; give --plugin with the file that defines it"
+            )
         load_state(model.network, tensors)
         return model, description["progress"], training
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     except (ValueError, LookupError, TypeError) as error:
         raise InputError(f"{path}: its description is damaged ({error!r})") from error
+
+
+def plugin_blocks(network: Network) -> list[str]:
+    return sorted({type(module).__name__ for module in network.modules() if is_plugin(type(module))})
 
 
 def load_state(network: Network, tensors: Mapping[str, Tensor]) -> None:

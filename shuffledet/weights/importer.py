@@ -52,8 +52,8 @@ def import_checkpoint(path: Path) -> Model:
     try:
         spec = _spec(saved, path)
         network = Network(spec)
-        _check_behaviour(saved)
         load_state(network, _translate(network, saved.tensors()))
+        _check_behaviour(network, saved)
         names = saved.get("names") or range(spec.classes)
         settings = (content.get("train_args") if isinstance(content, dict) else None) or {}
         imgsz = settings.get("imgsz", 640)
@@ -88,13 +88,27 @@ def _spec(saved: Record, path: Path) -> ModelSpec:
     return replace(spec, rows=rows)
 
 
-def _check_behaviour(module: Record) -> None:
+def _check_behaviour(network: Network, saved: Record) -> None:
     """Refuse a patched Conv: its tensors would load, and give wrong results."""
-    parts = module.children()
-    if {"conv", "act"} <= parts.keys() and parts["act"].kind not in ("SiLU", "Identity"):
-        raise InputError(f"the activation {parts['act'].kind} is not implemented")
-    for part in parts.values():
-        _check_behaviour(part)
+    for name, block in network.named_modules():
+        if not isinstance(block, blocks.Conv):
+            continue
+        parts = saved.children()
+        for part in _their_name(network, name).split("."):
+            parts = parts[part].children()
+        if "act" in parts and parts["act"].kind != ("SiLU" if block.activate else "Identity"):
+            raise InputError(
+                f"{name} was patched: the activation {parts['act'].kind} is not implemented there"
+            )
+        for part, own, keys in (
+            ("conv", block.conv, ("stride", "padding", "dilation")),
+            ("bn", block.norm, ("eps",)),
+        ):
+            for key in keys:
+                if parts[part].get(key, getattr(own, key)) != getattr(own, key):
+                    raise InputError(
+                        f"{name} was patched: its {key} is {parts[part].get(key)}, not {getattr(own, key)}"
+                    )
 
 
 def _translate(network: Network, theirs: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -4,8 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from shuffledet.errors import InputError, needs_extra
+from shuffledet.files import user_path
 from shuffledet.model.network import Network
-from shuffledet.model.spec import MAX_CLASSES, ModelSpec, read_spec
+from shuffledet.model.spec import BUILTIN_MODELS, MAX_CLASSES, ModelSpec, read_spec
 from shuffledet.notes import log
 from shuffledet.weights.checkpoint import Model, read_checkpoint
 from shuffledet.weights.importer import import_checkpoint
@@ -13,11 +14,10 @@ from shuffledet.weights.transfer import Transfer
 
 
 def is_weights(model: str | Path) -> bool:
-    return str(model).startswith("hf://") or Path(model).suffix.lower() in (
-        ".safetensors",
-        ".pt",
-        ".pth",
-        ".onnx",
+    name, path = str(model), user_path(model)
+    is_run = name not in BUILTIN_MODELS and (path / "best.safetensors").is_file()
+    return (
+        is_run or name.startswith("hf://") or path.suffix.lower() in (".safetensors", ".pt", ".pth", ".onnx")
     )
 
 
@@ -25,7 +25,7 @@ def locate(weights: str | Path) -> Path:
     """The file on this machine, fetched first if it is named as hf://OWNER/REPO/FILE."""
     if str(weights).startswith("hf://"):
         return _fetch(str(weights))
-    path = Path(weights).expanduser()
+    path = user_path(weights)
     if path.is_dir() and (path / "best.safetensors").is_file():
         return path / "best.safetensors"
     if not path.is_file():
@@ -41,6 +41,7 @@ def _fetch(address: str) -> Path:
         raise InputError(f"{address}: expected hf://OWNER/REPO/FILE")
     with needs_extra("hub"):
         from huggingface_hub import hf_hub_download
+    log.info(f"fetching {address}")
     try:
         return Path(hf_hub_download("/".join(parts[:2]), parts[2]))
     except Exception as error:  # the hub's client has many kinds, from several libraries

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from shuffledet.errors import InputError, needs_extra, suggest
-from shuffledet.files import read_json, read_yaml
+from shuffledet.files import read_json, read_yaml, user_path
 from shuffledet.model.text_head import YOLOEDetect
+from shuffledet.notes import log
 from shuffledet.weights.checkpoint import Model
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -32,6 +33,7 @@ def embed(texts: Sequence[str], encoder: str, model: Model | None = None) -> Ten
 def _encode(texts: list[str], encoder: str) -> Tensor:
     with needs_extra("text"):
         from sentence_transformers import SentenceTransformer
+    log.info(f"loading the text encoder {encoder}")
     try:
         network = SentenceTransformer(encoder, device="cpu", trust_remote_code=False)
     except Exception as error:  # from the hub's client, or from any of the model's parts
@@ -42,7 +44,7 @@ def _encode(texts: list[str], encoder: str) -> Tensor:
 
 
 def _look_up(texts: list[str], file: str) -> Tensor:
-    table = read_json(file)
+    table = read_json(user_path(file))
     try:
         vectors = torch.tensor([table[text] for text in texts], dtype=torch.float32)
         if vectors.ndim != 2 or not vectors.numel() or not vectors.isfinite().all():
@@ -58,7 +60,7 @@ def class_embeddings(
     names: Sequence[str], wordings_file: str | None, encoder: str, model: Model | None
 ) -> Tensor:
     """(classes, wordings, width). A class with fewer wordings than another repeats its own."""
-    others: Mapping[str, Any] = read_yaml(wordings_file, as_text=True) if wordings_file else {}
+    others: Mapping[str, Any] = read_yaml(user_path(wordings_file), as_text=True) if wordings_file else {}
     wordings = [[name] for name in names]
     for name, texts in others.items():
         if name not in names:

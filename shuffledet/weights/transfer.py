@@ -11,6 +11,7 @@ from shuffledet.model.attention.gate import Gate
 from shuffledet.model.network import Network
 from shuffledet.model.registry import find_block
 from shuffledet.model.text_head import YOLOEDetect
+from shuffledet.notes import log
 from shuffledet.weights.checkpoint import Model
 
 
@@ -73,7 +74,10 @@ class Transfer:
                 if stack and self._copy(origin, stack[0]):
                     stack = stack[1:]
                 else:
-                    self._notes.append(f"nothing in place of the {type(origin).__name__} after row {number}")
+                    log.warning(
+                        f"the trained {type(origin).__name__} after row {number} is left out, so the layers after it "
+                        "no longer get the features that they were trained on"
+                    )
             for module in stack:
                 if isinstance(module, Gate):
                     module.start_as_identity(stack)

@@ -136,3 +136,19 @@ def test_an_export_that_differs_is_not_written(quick, tmp_path):
     with pytest.raises(shuffledet.RunError, match="differs from the original"):
         shuffledet.export(weights, plugin=plugin)
     assert not list(weights.parent.glob("*.onnx"))
+
+
+def test_val_and_export_never_replace_a_file_of_another_kind(trained, blobs, tmp_path):
+    (labels := tmp_path / "labels.json").write_text('{"images": []}')
+    with pytest.raises(InputError, match="not overwritten"):
+        shuffledet.val(trained.best, blobs, save_json=labels)
+    (tmp_path / "best.onnx").write_text("theirs")
+    with pytest.raises(InputError, match="another tool"):
+        shuffledet.export(shutil.copy(trained.best, tmp_path))
+
+
+def test_results_so_far_survive_a_stop(trained, blobs, tmp_path):
+    predictions = shuffledet.stream(trained.best, blobs.parent / "images/val", out=tmp_path)
+    next(predictions)
+    predictions.close()
+    assert len(json.loads((tmp_path / "predictions.json").read_text())["images"]) == 1

@@ -159,6 +159,7 @@ def test_where_the_scale_comes_from(tmp_path):
         ([[4, 1, "Conv", [10**7, 3]]], (7, 3, 8), "row 8 .*limit"),
         ([[4, 1, "Conv", [32, 99999]]], (7, 3, 8), "row 8 .*limit"),
         ([[4, 1, "Conv", [32, 3, 1, 10**5]]], (7, 3, 8), "row 8 .*padding"),
+        ([[4, 1, "CBAM", [32, 16, 20001]]], (7, 3, 8), "row 8 .*limit"),
         ([[4, 10**9, "Conv", [32]]], (7, 3, 8), "row 8 .*repeats"),
     ],
 )

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import shuffledet
+from shuffledet.infer.engine import TorchEngine
 from shuffledet.timing.bench import measure
 from shuffledet.timing.workloads import Workload
 
@@ -21,7 +22,7 @@ def test_models_take_turns_and_warm_up_is_left_out(monkeypatch):
 
         return Workload(name, 64, 4, "fp32", None, run)
 
-    plain, slower = workload("a", itertools.chain([500], range(1, 22))), workload("b", itertools.count(2))
+    plain, slower = workload("a", itertools.chain([500], range(1, 23))), workload("b", itertools.count(2))
     first, second = measure([plain, slower], torch.device("cpu"), runs=21, warmup=1)
     assert "".join(order[:8]) == "ababbaab"
     assert (first.median_ms, first.p95_ms, first.network_ms) == pytest.approx((12, 21, 11))
@@ -33,6 +34,13 @@ def test_the_default_is_yolo11n_without_and_with_attention():
     assert (plain.model, attended.model) == ("yolo11n", "yolo11n+shuffle")
     assert [layer["row"] for layer in attended.layers[-3:]] == ["22", "22+", "23"]
     assert min(plain.preprocess_ms, plain.network_ms, plain.postprocess_ms, plain.peak_memory_mb) > 0
+
+
+def test_an_untrained_segmenter_is_timed_with_its_boxes_and_masks(monkeypatch):
+    seen, propose = [], TorchEngine.propose
+    monkeypatch.setattr(TorchEngine, "propose", lambda *args: seen.append(propose(*args)) or seen[-1])
+    shuffledet.bench("yolo11n-seg", imgsz=128, runs=1, warmup=0)
+    assert 100 <= len(seen[-1].boxes) < 110 and seen[-1].prototypes is not None
 
 
 @pytest.mark.parametrize("mode", ["train", "data"])

@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 
 import shuffledet
 from shuffledet import InputError, RunError
+from shuffledet.config import gather_settings
+from shuffledet.model.registry import BLOCKS
 from shuffledet.training.folder import locked
 from shuffledet.training.step import Step
 from shuffledet.weights.checkpoint import read_checkpoint
@@ -220,3 +222,43 @@ def test_sided_classes_are_not_mirrored_unless_asked(quick, tmp_path, caplog):
     quick["data"] = toys.write_blobs(tmp_path / "hands", (4, 2), ("left_hand", "right_hand"))
     assert toys.loop(quick).schedule.look(0).mirror == 0 and "mirroring is off" in caplog.text
     assert toys.loop(quick | {"mirror": 0.3}).schedule.look(0).mirror == 0.3
+
+
+def test_freezing_holds_trained_attention_and_frees_fresh_attention(quick, tmp_path):
+    first = toys.run(quick | {"attention": "shuffle@2"}).last
+    again = {"weights": first, "attention": "shuffle@2,3", "freeze": "backbone", "out": tmp_path / "again"}
+    before, after = load_file(first), load_file(toys.run(quick | again).last)
+    assert torch.equal(before["attention.2.channel_bias"], after["attention.2.channel_bias"])
+    assert (after["attention.3.channel_bias"] != 1).all()
+
+
+def test_naming_the_model_keeps_the_weights_attention(quick, caplog):
+    weights = toys.run(quick | {"attention": "shuffle@p4", "epochs": 0}).out
+    assert toys.loop(quick | {"weights": weights}).job.settings.attention == "shuffle@p4"
+    toys.loop(quick | {"model": weights, "attention": "none"})
+    assert "ShuffleAttention after row 3 is left out" in caplog.text
+
+
+def test_a_plug_in_with_a_built_in_name_is_not_confused_with_it(quick, tmp_path):
+    (plugin := tmp_path / "pasted.py").write_text(
+        "import torch\nclass SimAM(torch.nn.Module):\n"
+        "    def __init__(self, c1, c2): super().__init__(); assert c1 == c2 == 32\n"
+        "    def forward(self, x): return -x\n"
+    )
+    built_in = BLOCKS["SimAM"]
+    weights = toys.run(quick | {"attention": "simam", "plugin": plugin, "epochs": 0}).best
+    BLOCKS["SimAM"] = built_in
+    with pytest.raises(InputError, match="SimAM is not the built-in one; give --plugin"):
+        shuffledet.load(weights)
+
+
+def test_a_batch_too_small_for_a_norm_is_bad_input(quick):
+    with pytest.raises(InputError, match="larger --batch"):
+        toys.run(quick | {"batch": 1, "imgsz": 32})
+
+
+def test_home_folders_and_folders_named_like_a_model(quick, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    toys.run(quick | {"model": "yolo11n", "out": "~/yolo11n", "epochs": 0})
+    assert gather_settings("~/yolo11n/config.yaml", {}).model == "yolo11n"

@@ -34,7 +34,9 @@ class ShuffleAttention(Gate):
         self.spatial_bias = nn.Parameter(torch.ones(half))
         self.norm_weight = nn.Parameter(torch.ones(half))
         self.norm_bias = nn.Parameter(torch.zeros(half))
-        self.register_buffer("order", torch.arange(channels).view(2, -1).T.flatten())
+        self.register_buffer(
+            "order", torch.tensor([j // 2 + j % 2 * (channels // 2) for j in range(channels)])
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         pixels = x.permute(0, 2, 3, 1).float()
