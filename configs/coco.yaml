@@ -4,7 +4,6 @@ data: ../datasets/coco.yaml
 imgsz: 640
 batch: 256
 epochs: 300
-lr: 0.008
 close_mosaic: 0.05
 zoom: 0.5
 saturation: 0.7

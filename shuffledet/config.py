@@ -71,7 +71,7 @@ class Settings(BaseModel):
     average: Fraction = 0.04
 
     box_gain: Amount = 7.5
-    class_gain: Amount = 0.5
+    class_gain: Amount = 1.0
     dfl_gain: Amount = 1.5
     mask_gain: Amount = 7.5
 
@@ -79,7 +79,7 @@ class Settings(BaseModel):
     grow: Fraction = 0.75
     mosaic: Fraction = 1.0
     close_mosaic: Fraction = 0.2
-    focus: Fraction = 0.0
+    focus: Fraction = 1.0
     zoom: Annotated[Fraction, Field(lt=1)] = 0.4
     shift: Fraction = 0.1
     mirror: Fraction | None = None

@@ -1,6 +1,7 @@
 """Before the first step: the data is read, the model is built, and every open setting is chosen."""
 
 import hashlib
+import math
 import os
 from dataclasses import dataclass, replace
 
@@ -24,8 +25,7 @@ from shuffledet.weights.loading import check_scale, is_weights, load_weights, va
 from shuffledet.weights.text import DEFAULT_ENCODER, class_embeddings
 from shuffledet.weights.transfer import Transfer
 
-SCRATCH_LR = {"muon": 0.015, "adamw": 0.004}
-FINE_TUNING_LR = 0.2  # of the rate from scratch
+FINE_TUNING_LR, FRESH_LR_FACTOR = 0.003, 5.0
 DEFAULT_STEPS = 3000  # from scratch; fine-tuning takes a third
 
 
@@ -119,15 +119,18 @@ def _settle(
     images, val_images = len(dataset.splits["train"]), len(dataset.splits["val"])
     batch = settings.batch or (8 if images < 2000 else 16)  # a small set needs steps more than big batches
     steps = DEFAULT_STEPS // 3 if pretrained else DEFAULT_STEPS
-    epochs = int(np.clip(round(steps * batch / images), 20 if pretrained else 50, 300))
+    epochs = settings.epochs
+    if epochs is None:
+        epochs = int(np.clip(round(steps * batch / images), 20 if pretrained else 50, 300))
+    lr = FINE_TUNING_LR if pretrained else scratch_lr(epochs * math.ceil(images / batch))
     sided = mirror_pairs(dataset.names)
     if sided and settings.mirror is None:
         log.info(f"mirroring is off, since it would falsify {', '.join(sided)}; --set mirror=0.5 turns it on")
     defaults = {
         "batch": batch,
         "epochs": epochs,
-        "lr": round(SCRATCH_LR[settings.optimizer] * (FINE_TUNING_LR if pretrained else 1), 9),
-        "fresh_lr_factor": 1 / FINE_TUNING_LR if pretrained else 1.0,
+        "lr": round(lr if settings.optimizer == "muon" else lr / 4, 5),
+        "fresh_lr_factor": FRESH_LR_FACTOR if pretrained else 1.0,
         "start_size": 1.0 if pretrained else 0.5,
         "mirror": 0.0 if sided else 0.5,
         "val_every": max(round(10 * val_images / images), 1),  # about a twentieth of the time
@@ -142,6 +145,11 @@ def _settle(
         "precision": pick_precision(settings.precision, device),
     }
     return settings.model_copy(update=chosen | facts)
+
+
+def scratch_lr(steps: int) -> float:
+    """A short run must take long strides. A long one can afford less noise."""
+    return float(np.clip(0.025 * (500 / max(steps, 1)) ** 0.25, 0.005, 0.03))
 
 
 def freeze(job: Job) -> None:
