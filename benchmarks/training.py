@@ -3,7 +3,7 @@
     python benchmarks/training.py DATA [--model yolo11n] [--imgsz 320] [--epochs 3]
 
 Both train at full size with mosaic, from cached images, and neither validates. The first epoch is left out. The
-peer runs as it comes and with its channels-last option, and the faster of the two counts.
+peer has its tuned settings and its channels-last option.
 """
 
 import argparse
@@ -28,11 +28,9 @@ def main() -> None:
         {"batch": options.batch} if options.batch else {}
     )
 
-    copy, peer_runs = yolo_copy(options.data), {}
-    for channels_last in (False, True):
-        settings = PEER_TRAINING | PEER_TUNED | shared | {"data": str(copy), "epochs": options.epochs + 2}
-        settings |= {"val": False, "close_mosaic": 0, "channels_last": channels_last}
-        result = peer(f"""
+    settings = PEER_TRAINING | PEER_TUNED | shared | {"data": str(yolo_copy(options.data)), "epochs": 100}
+    settings |= {"val": False, "close_mosaic": 0, "channels_last": True}
+    theirs = peer(f"""
 import os
 model, times = YOLO("{options.model}.yaml"), []
 def note(_):
@@ -43,12 +41,8 @@ def note(_):
 model.add_callback("on_train_epoch_end", note)
 model.train(**{settings!r})
 """)
-        seconds = float(np.median(np.diff(result.answer)))
-        peer_runs[seconds] = result
-        print(
-            f"peer, channels_last={channels_last}: {seconds:.2f} s an epoch, {result.megabytes:,.0f} MB",
-            flush=True,
-        )
+    best = float(np.median(np.diff(theirs.answer)))
+    print(f"peer: {best:.2f} s an epoch, {theirs.megabytes:,.0f} MB", flush=True)
 
     folder = fresh_folder("runs/epochs")
     flags = [word for key, value in shared.items() for word in (f"--{key}", value)]
@@ -68,9 +62,8 @@ model.train(**{settings!r})
     )
     with (folder / "metrics.csv").open() as file:  # the last epoch validates, so it is left out too
         seconds = float(np.median(np.diff([float(row["seconds"]) for row in csv.DictReader(file)][:-1])))
-    best = min(peer_runs)
     print(f"shuffledet: {seconds:.2f} s an epoch, {result.megabytes:,.0f} MB")
-    print(f"{seconds / best:.2f} of the peer's best time: {best / seconds:.2f}× its images per second")
+    print(f"{seconds / best:.2f} of the peer's time: {best / seconds:.2f}× its images per second")
 
 
 if __name__ == "__main__":

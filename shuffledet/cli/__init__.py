@@ -1,5 +1,7 @@
 """The command line. Nothing outside this package prints."""
 
+import atexit
+import gc
 import signal
 import sys
 
@@ -7,6 +9,10 @@ from shuffledet.errors import InputError, RunError
 
 
 def main() -> None:
+    # Importing torch makes a million objects that live to the end. Searching them for cycles, then and at
+    # exit, would add a third to a short command.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     from shuffledet.cli.commands import app
     from shuffledet.cli.terminal import complain
 

@@ -56,10 +56,13 @@ def warp(plan: Plan, shape: Sequence[int]) -> Tensor:
         halves = torch.where(top[:, None], values[:, :2], values[:, 2:])
         return torch.where(left[:, None], halves[:, 0, :, None], halves[:, 1, :, None])
 
+    def read(pixels: Tensor, index: Tensor) -> Tensor:
+        return pixels.expand(len(index), -1).gather(1, index.flatten(1)).view_as(index)
+
     columns, across = by_column(column), by_column(across)
     upper_row = plan.starts[..., None] + row * pitch
     upper, lower = (
-        _blend(plan.pixels[index], plan.pixels[1:][index], across)
+        _blend(read(plan.pixels, index), read(plan.pixels[1:], index), across)
         for index in (by_row(upper_row) + columns, by_row(upper_row + pitch) + columns)
     )
     packed = _blend(upper, lower, by_row(down))

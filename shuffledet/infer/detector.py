@@ -30,6 +30,7 @@ class Filter:
     iou: float = 0.7
     max_det: int = 300
     classes: Sequence[int] | None = None
+    max_per_class: int | None = None
     multi_label: bool = False  # whether one cell may name several classes
 
     def __post_init__(self) -> None:
@@ -117,6 +118,9 @@ class Detector:
             cells, classes = passing[own].nonzero().unbind(1)
             cells = own[cells]
             kept = suppress(proposals.boxes[cells], scores[cells, classes], classes, keep.iou, keep.max_det)
+            if keep.max_per_class:
+                same = classes[kept, None] == classes[kept]
+                kept = kept[same.tril().sum(dim=1) <= keep.max_per_class]
             yield self._to_image(proposals, slot, cells[kept], classes[kept], picture)
 
     def _to_image(

@@ -1,11 +1,18 @@
 """Turns mask logits into run lengths at the image's own size, touching only the pixels inside each box."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import pycocotools.mask
+from threadpoolctl import ThreadpoolController
 
 from shuffledet.structures import Rle
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(internal_api="openblas")
 
 
 def encode_masks(
@@ -27,14 +34,16 @@ def encode_masks(
     inner = np.concatenate(
         [np.ceil(boxes[:, :2]), np.floor(boxes[:, 2:])], axis=1
     )  # the pixels wholly inside
-    for weights, (left, top, right, bottom) in zip(coefficients, inner.astype(int).tolist(), strict=True):
-        counts = [width * height]
-        if right > left and bottom > top:
-            (columns, widen), (rows, heighten) = across.part(left, right), down.part(top, bottom)
-            # Run lengths go column by column, so the logits are made transposed.
-            logits = widen @ (prototypes[rows, columns] @ weights).T @ heighten.T
-            counts = _run_lengths(logits, left, top, width, height)
-        runs.append({"size": [height, width], "counts": counts})
+    # These products are small, and numpy's threads would go on spinning on the cores that the network needs.
+    with _blas().limit(limits=1):
+        for weights, (left, top, right, bottom) in zip(coefficients, inner.astype(int).tolist(), strict=True):
+            counts = [width * height]
+            if right > left and bottom > top:
+                (columns, widen), (rows, heighten) = across.part(left, right), down.part(top, bottom)
+                # Run lengths go column by column, so the logits are made transposed.
+                logits = widen @ (prototypes[rows, columns] @ weights).T @ heighten.T
+                counts = _run_lengths(logits, left, top, width, height)
+            runs.append({"size": [height, width], "counts": counts})
     encoded = pycocotools.mask.frPyObjects(runs, height, width) if runs else []
     return [Rle(size=[height, width], counts=rle["counts"].decode()) for rle in encoded]
 
@@ -63,5 +72,6 @@ def _run_lengths(logits: np.ndarray, left: int, top: int, width: int, height: in
     if logits.shape[1] == height:  # a run may go on into the next column
         edges, times = np.unique(edges, return_counts=True)
         edges = edges[times == 1]
-    counts = np.diff(edges, prepend=0, append=width * height).tolist()
+    bounds = np.concatenate(([0], edges, [width * height]))
+    counts = (bounds[1:] - bounds[:-1]).tolist()
     return counts if counts[-1] else counts[:-1]

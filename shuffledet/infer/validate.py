@@ -21,7 +21,8 @@ from shuffledet.structures import Detections, Sample
 
 def scoring_filter(samples: Sequence[Sample], max_det: int | None = None) -> Filter:
     """mAP rewards every faint guess, so nearly all are kept."""
-    return Filter(conf=0.001, max_det=max(announce_cap(samples, max_det), Filter.max_det), multi_label=True)
+    cap = announce_cap(samples, max_det)
+    return Filter(conf=0.001, max_det=max(cap, Filter.max_det), max_per_class=cap, multi_label=True)
 
 
 class Validator:

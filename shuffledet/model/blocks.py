@@ -202,9 +202,15 @@ class SelfAttention(nn.Module):
         def as_map(per_head: Tensor) -> Tensor:
             return per_head.transpose(1, 2).reshape(batch, rows, columns, width).permute(0, 3, 1, 2)
 
+        sizes = [self.key_size, self.key_size, self.value_size]
         # (batch, heads, cells, channels of one head)
-        qkv = self.qkv(x).permute(0, 2, 3, 1).reshape(batch, rows * columns, self.heads, -1).transpose(1, 2)
-        query, key, value = qkv.split([self.key_size, self.key_size, self.value_size], dim=3)
+        qkv = (
+            self.qkv(x)
+            .permute(0, 2, 3, 1)
+            .reshape(batch, rows * columns, self.heads, sum(sizes))
+            .transpose(1, 2)
+        )
+        query, key, value = qkv.split(sizes, dim=3)
         weights = ((query * self.key_size**-0.5) @ key.transpose(2, 3)).softmax(dim=3)
         return self.exit(as_map(weights @ value) + self.position(as_map(value)))
 

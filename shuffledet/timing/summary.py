@@ -5,14 +5,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
-
 from shuffledet.data.letterbox import usable_imgsz
 from shuffledet.model.network import Network
 from shuffledet.model.registry import find_block, load_plugins
 from shuffledet.timing.diagram import draw_diagram
+from shuffledet.timing.flops import count_flops
 from shuffledet.weights.loading import open_model
 
 
@@ -65,7 +62,6 @@ def summary(
     return result
 
 
-@torch.no_grad()
 def summarise(network: Network, imgsz: int) -> Summary:
     spec, imgsz = network.spec, usable_imgsz(imgsz, network.stride)
     network.eval()
@@ -74,14 +70,14 @@ def summarise(network: Network, imgsz: int) -> Summary:
         row = spec.rows[number]
         sources = [number] if added else row.sources
         levels = [network.levels[source] for source in sources]
-        shapes = [(1, level.width, imgsz // level.stride, imgsz // level.stride) for level in levels]
+        shapes = [(level.width, imgsz // level.stride, imgsz // level.stride) for level in levels]
         kind = "attention" if added else find_block(row.block).kind
-        output, flops = _count(module, shapes, kind)
-        shape = (
-            [sum(x.shape[2] for x in output[:3] if x is not None), output[0].shape[1]]
-            if kind == "head"
-            else list(output.shape[1:])
-        )
+        output, flops = count_flops(module, shapes, reads_a_list=kind in ("join", "head"))
+        if kind == "head":
+            shape = [sum(x.shape[2] for x in output[:3] if x is not None), output.side_logits.shape[1]]
+            flops += 2 * output.side_logits.shape[1:].numel()  # the mean over each side's bins
+        else:
+            shape = list(output.shape[1:])
         block, repeats = (type(module).__name__, 1) if added else (row.block, row.repeats)
         size = sum(p.numel() for p in module.parameters())
         layers.append(
@@ -99,17 +95,3 @@ def summarise(network: Network, imgsz: int) -> Summary:
         attention_gflops=sum(layer.gflops for layer in layers if layer.attention),
         layers=layers,
     )
-
-
-def _count(module: nn.Module, shapes: Sequence[Sequence[int]], kind: str) -> tuple[Any, int]:
-    """The module's output and its FLOPs: twice the multiply-adds of its convolutions and matrix products."""
-    # On the meta device nothing is computed. A user's module may not work there, and is small anyway.
-    device = "cpu" if kind == "attention" else "meta"
-    maps: list[Tensor] = [torch.zeros(*shape, device=device) for shape in shapes]
-    state = {name: tensor.to(device) for name, tensor in module.state_dict().items()}
-    with FlopCounterMode(display=False) as counter:
-        output = torch.func.functional_call(module, state, (maps if kind in ("join", "head") else maps[0],))
-    flops = counter.get_total_flops()
-    if kind == "head":
-        flops += 2 * output.side_logits.numel()  # the mean over each side's bins
-    return output, flops
