@@ -30,7 +30,7 @@ Amount = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, le=1000)]
 Fraction = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, le=1)]
 
 
-_PATHS = ("model", "data", "weights", "encoder", "wordings")
+PATH_SETTINGS = ("model", "data", "weights", "encoder", "wordings")
 
 
 class Settings(BaseModel):
@@ -110,7 +110,7 @@ def read_config(file: str | Path) -> dict[str, Any]:
     values = {str(key).replace("-", "_"): value for key, value in read_yaml(file).items()}
     if "backbone" in values:
         return {"model": str(file)}
-    for key in values.keys() & {*_PATHS, "out", "plugin"}:
+    for key in values.keys() & {*PATH_SETTINGS, "out", "plugin"}:
         values[key] = beside(file, key, values[key])
     return values
 
@@ -153,7 +153,7 @@ def _is_model_name(name: str, path: Path) -> bool:
 def dump_settings(settings: Settings) -> str:
     """YAML that repeats the run from any folder. It names no `out`, since a run is never overwritten."""
     values = settings.model_dump(exclude={"out"})
-    values |= {key: anchored(values[key], key) for key in _PATHS}
+    values |= {key: anchored(values[key], key) for key in PATH_SETTINGS}
     values["plugin"] = [anchored(file) for file in settings.plugin]
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 

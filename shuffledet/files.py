@@ -77,12 +77,23 @@ def read_text(path: str | Path, limit: int = MAX_TEXT_BYTES) -> str:
     return text
 
 
+class _Loader(yaml.SafeLoader):
+    """As people mean it: 010 is ten, not octal eight, and 1:30 and 2027-01-02 are text."""
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor(
+    "tag:yaml.org,2002:int",
+    lambda _, node: int(node.value) if re.fullmatch(r"[-+]?[\d_]+", node.value) else node.value,
+)
+
+
 def read_yaml(path: str | Path, *, as_text: bool = False) -> dict[Any, Any]:
     """A YAML mapping. With `as_text`, every scalar stays as typed, so that `no` is not False."""
     text = read_text(path, MAX_YAML_BYTES)
     try:
         _check_yaml(path, text)
-        content = yaml.load(text, yaml.BaseLoader if as_text else yaml.SafeLoader)
+        content = yaml.load(text, yaml.BaseLoader if as_text else _Loader)
     except yaml.MarkedYAMLError as error:
         cause = ", ".join(part for part in (error.context, error.problem) if part)
         if "'\\t'" in cause:

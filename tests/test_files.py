@@ -37,7 +37,7 @@ def test_aliases_and_merges_work_and_keys_may_repeat_across_mappings(file):
         ('a: "C:\\data"', "single quotes"),
         ("a: [1, 2\nb: 3", "line 2: is not valid YAML"),
         ("a: !!python/object/apply:print [ran]", "line 1: is not valid YAML"),
-        ("a: 2024-13-45", "month"),
+        ("a: !!float x", "float"),
         ("a: \x07", "is not valid YAML"),
         ("- 1", "key: value"),
         ("# nothing", "is empty"),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shuffledet.config import Settings, beside, make_settings, read_config
+from shuffledet.config import PATH_SETTINGS, Settings, beside, make_settings, read_config
 from shuffledet.errors import InputError, suggest
 
 DEFAULT_SEEDS, MOST_SEEDS = 5, 1000
@@ -14,7 +14,6 @@ DEFAULT_MARGIN = 0.005
 STUDY_KEYS = ("attention", "variant", "seeds", "margin")
 # What all arms have in common. The pairing, or the meaning of a difference, depends on it.
 COMMON = frozenset({"data", "nc", "seed", "out", "plugin", "device", "workers", "cache", "val_every"})
-_PATHS = ("model", "weights")
 
 
 @dataclass(frozen=True)
@@ -88,12 +87,12 @@ def _read_variant(entry: Any, file: Path | None) -> Variant:
     if fixed := sorted(changes.keys() & COMMON):
         raise InputError(f"variant '{name}': {fixed[0]} is the same for all of a study, and cannot be varied")
     if file:
-        changes |= {key: beside(file, key, changes[key]) for key in _PATHS if key in changes}
+        changes |= {key: beside(file, key, changes[key]) for key in PATH_SETTINGS if key in changes}
     return Variant(name, _checked(changes, f"variant '{name}'"))
 
 
 def setting_text(key: str, value: Any) -> str:
     """A setting in a variant's name."""
-    if value is not None and key in _PATHS:
+    if value is not None and key in PATH_SETTINGS:
         value = Path(str(value)).name.removesuffix(".yaml")
     return str(value) if key in ("model", "attention") else f"{key}={value}"

@@ -171,11 +171,12 @@ def freeze(job: Job) -> None:
 def fingerprint(dataset: Dataset) -> str:
     """Changes when the classes, the splits or any label does, but not when the dataset moves."""
     digest = hashlib.sha256(repr(dataset.names).encode())
-    for split in ("train", "val"):
-        for sample in dataset.splits[split]:
+    for samples in (dataset.splits["train"], dataset.splits["val"]):
+        digest.update(
+            repr([(s.id, s.width, s.height, len(s.boxes), s.file.stat().st_size) for s in samples]).encode()
+        )
+        for field in ("boxes", "classes", "areas", "ignored"):
             digest.update(
-                repr((split, sample.id, sample.width, sample.height, sample.file.stat().st_size)).encode()
+                np.concatenate([getattr(s, field) for s in samples], dtype=float).round(2).tobytes()
             )
-            for array in (sample.boxes, sample.classes, sample.areas, sample.ignored):
-                digest.update(np.round(array.astype(float), 2).tobytes())
     return digest.hexdigest()[:16]

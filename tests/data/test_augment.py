@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -112,3 +114,13 @@ def test_colour_changes_keep_grey_grey():
 def test_capacities_and_canvas(samples):
     assert [capacity(n) for n in (0, 16, 17, 25, 33, 2000)] == [16, 16, 24, 32, 48, 2048]
     assert canvas_shape(samples, 320, 32) == (256, 320)
+
+
+def test_focus_shows_objects_and_favours_rare_classes(samples):
+    lopsided = [
+        replace(sample, classes=np.full_like(sample.classes, n < 2)) for n, sample in enumerate(samples)
+    ]
+    source = planner(lopsided, batch=64)
+    plain, focused = (source.plan(0, Look((64, 64), 80, mosaic=1, focus=focus)) for focus in (0, 1))
+    assert focused.valid.sum() > 1.2 * plain.valid.sum()
+    assert focused.classes[focused.valid].float().mean() > 2 * plain.classes[plain.valid].float().mean()

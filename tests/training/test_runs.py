@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from PIL import Image
 from safetensors.torch import load_file
 
 import shuffledet
@@ -262,3 +263,25 @@ def test_home_folders_and_folders_named_like_a_model(quick, tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     toys.run(quick | {"model": "yolo11n", "out": "~/yolo11n", "epochs": 0})
     assert gather_settings("~/yolo11n/config.yaml", {}).model == "yolo11n"
+
+
+def test_odd_images_and_a_crowded_one_train(quick, tmp_path):
+    data = toys.write_blobs(tmp_path / "odd", (4, 2))
+    for number, size in enumerate([(16, 16), (4000, 30), (8000, 6000)]):
+        (tmp_path / f"odd/images/train/train{number}.png").unlink()
+        Image.new("RGB", size, "red").save(tmp_path / f"odd/images/train/train{number}.jpg")
+    crowd = "".join(f"0 {(x + 0.5) / 50} {(y + 0.5) / 40} 0.02 0.025\n" for x in range(50) for y in range(40))
+    for split in ("train/train3", "val/val0"):
+        (tmp_path / f"odd/labels/{split}.txt").write_text(crowd)
+    result = toys.run(quick | {"data": data})
+    assert (result.objects, result.max_det) == (2002, 2000)
+    assert all(row["box_loss"] > 0 for row in read_checkpoint(result.last)[1]["history"])
+
+
+def test_a_drawn_split_is_saved_with_the_run(quick, blobs, tmp_path):
+    for kind in ("images", "labels"):
+        shutil.copytree(blobs.parent / kind / "train", tmp_path / "flat", dirs_exist_ok=True)
+    (tmp_path / "flat/classes.txt").write_text("red\ngreen")
+    result = toys.run(quick | {"data": tmp_path / "flat"})
+    again = shuffledet.val(result.best, result.out / "split.yaml")
+    assert 0 < again.images == result.images < 16 and again.box.map == pytest.approx(result.box.map)
