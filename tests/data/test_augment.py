@@ -122,5 +122,5 @@ def test_focus_shows_objects_and_favours_rare_classes(samples):
     ]
     source = planner(lopsided, batch=64)
     plain, focused = (source.plan(0, Look((64, 64), 80, mosaic=1, focus=focus)) for focus in (0, 1))
-    assert focused.valid.sum() > 1.2 * plain.valid.sum()
+    assert focused.valid.sum() > max(3 * 64, plain.valid.sum())
     assert focused.classes[focused.valid].float().mean() > 2 * plain.classes[plain.valid].float().mean()
