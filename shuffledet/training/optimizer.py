@@ -15,6 +15,7 @@ ADAM_RATE = 0.5  # of Muon's
 MOMENTUM, VARIANCE_MEMORY = 0.9, 0.99
 MAX_GRADIENT_NORM = 10.0
 MAX_ROWS = 128
+FRESH_ROW_NORM = 3**-0.5  # as PyTorch starts a convolution
 # a·σ + b·σ³ + c·σ⁵, each the closest to 1 on the range that the one before leaves. Together they take
 # every σ from 0.01 to 1 to within 0.28 of 1.
 _POLYNOMIALS = ((8.0172, -22.941, 16.6113), (3.6119, -2.6521, 0.5123), (2.661, -1.9451, 0.4357))
@@ -42,6 +43,11 @@ class Layout:
             )
             for name, tensor in self.tensors.items()
         }
+
+    def spread(self, values: Tensor) -> Tensor:
+        """A vector that holds each tensor's one value in all of its places."""
+        rooms = torch.tensor([self.room(tensor) for tensor in self.tensors.values()], device=values.device)
+        return values.repeat_interleave(rooms, output_size=self.length)
 
     def adopt(self, network: nn.Module, vector: Tensor) -> Tensor:
         """Move the network's tensors into `vector`, so that changing it changes them."""
@@ -83,10 +89,10 @@ class Optimizer:
         network: nn.Module,
         muon: bool,
         weight_decay: float,
-        boosted: Collection[str] = (),
+        fresh: Collection[str] = (),
         boost: float = 1.0,
     ) -> None:
-        """The parameters named in `boosted` learn `boost` times as fast."""
+        """The parameters named in `fresh` are untrained, and learn `boost` times as fast."""
         parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
         hidden = [
             f"{name}.weight"
@@ -98,26 +104,34 @@ class Optimizer:
         self.layout = Layout({name: parameters[name] for name in matrices} | parameters)
         self.parameters = list(self.layout.tensors.values())
         self.weights = self.layout.adopt(network, self.parameters[0].new_zeros(self.layout.length))
-        self.gradient, self.momentum, self.variance, self.update, self.rates = (
-            torch.zeros_like(self.weights) for _ in range(5)
+        self.gradient, self.momentum, self.variance, self.update = (
+            torch.zeros_like(self.weights) for _ in range(4)
         )
         self.gradients = list(self.layout.views(self.gradient).values())
         self.steps = self.weights.new_zeros(())
         self.weight_decay = weight_decay
         self.muon = slice(0, sum(Layout.room(parameters[name]) for name in matrices))
         self.adam = slice(self.muon.stop, None)
-        self.decayed = torch.zeros_like(self.weights[self.adam])
 
-        for name, rate in self.layout.views(self.rates).items():
-            if name in matrices:
-                _, rows, columns = shapes[name]
-                rate.fill_(max(1, rows / columns) ** 0.5)
-            else:
-                rate.fill_(ADAM_RATE if muon else 1.0)
-                self.decayed.narrow(0, self.layout.starts[name] - self.muon.stop, rate.numel()).fill_(
-                    rate.ndim > 1
-                )
-            rate.mul_(boost if name in boosted else 1.0)
+        def speed(name: str, weight: Tensor) -> Tensor:
+            if name not in shapes:
+                return weight.new_tensor((ADAM_RATE if muon else 1.0) * (boost if name in fresh else 1.0))
+            _, rows, columns = shapes[name]
+            # The norm after a convolution undoes its size, so a step counts only in proportion to that size,
+            # and trained weights come in any.
+            size = (
+                weight.new_tensor(boost)
+                if name in fresh
+                else weight.norm() / len(weight) ** 0.5 / FRESH_ROW_NORM
+            )
+            return max(1, rows / columns) ** 0.5 * size
+
+        # Each parameter's multiple of the learning rate.
+        self.speeds = torch.stack([speed(name, p.detach()) for name, p in self.layout.tensors.items()])
+        self.rates = self.layout.spread(self.speeds)
+        self.decayed = self.layout.spread(self.weights.new_tensor([p.ndim > 1 for p in self.parameters]))[
+            self.adam
+        ]
 
         self.stacks = []  # matrices of one shape lie side by side, and are orthogonalised together
         for (count, rows, columns), group in groupby(matrices, shapes.__getitem__):

@@ -25,7 +25,6 @@ from shuffledet.weights.loading import check_scale, is_weights, load_weights, va
 from shuffledet.weights.text import DEFAULT_ENCODER, class_embeddings
 from shuffledet.weights.transfer import Transfer
 
-FINE_TUNING_LR, FRESH_LR_FACTOR = 0.003, 5.0
 DEFAULT_STEPS = 3000  # from scratch; fine-tuning takes a third
 
 
@@ -122,7 +121,7 @@ def _settle(
     epochs = settings.epochs
     if epochs is None:
         epochs = int(np.clip(round(steps * batch / images), 20 if pretrained else 50, 300))
-    lr = FINE_TUNING_LR if pretrained else scratch_lr(epochs * math.ceil(images / batch))
+    lr = default_lr(epochs * math.ceil(images / batch), pretrained)
     sided = mirror_pairs(dataset.names)
     if sided and settings.mirror is None:
         log.info(f"mirroring is off, since it would falsify {', '.join(sided)}; --set mirror=0.5 turns it on")
@@ -130,7 +129,7 @@ def _settle(
         "batch": batch,
         "epochs": epochs,
         "lr": round(lr if settings.optimizer == "muon" else lr / 4, 5),
-        "fresh_lr_factor": FRESH_LR_FACTOR if pretrained else 1.0,
+        "fresh_lr_factor": 4.0 if pretrained else 1.0,
         "start_size": 1.0 if pretrained else 0.5,
         "mirror": 0.0 if sided else 0.5,
         "val_every": max(round(10 * val_images / images), 1),  # about a twentieth of the time
@@ -147,8 +146,11 @@ def _settle(
     return settings.model_copy(update=chosen | facts)
 
 
-def scratch_lr(steps: int) -> float:
-    """A short run must take long strides. A long one can afford less noise."""
+def default_lr(steps: int, pretrained: bool) -> float:
+    """A short run must take long strides, and a long one can afford less noise. Steps add up like a random
+    walk, so in fine-tuning the square root keeps the weights about as near their start for any length."""
+    if pretrained:
+        return float(np.clip(0.003 * (1000 / max(steps, 1)) ** 0.5, 0.001, 0.01))
     return float(np.clip(0.025 * (500 / max(steps, 1)) ** 0.25, 0.005, 0.03))
 
 

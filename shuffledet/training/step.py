@@ -90,6 +90,7 @@ class Step:
         groups = {
             "live": self.network.state_dict(),
             "momentum": optimizer.layout.views(optimizer.momentum),
+            "speed": dict(zip(optimizer.layout.tensors, optimizer.speeds, strict=True)),
             "variance": {
                 n: v for n, v in variances.items() if optimizer.layout.starts[n] >= optimizer.adam.start
             },
@@ -107,3 +108,4 @@ class Step:
     def restore(self, state: Mapping[str, Tensor]) -> None:
         for name, tensor in self.state().items():
             tensor.copy_(state[name])
+        self.optimizer.rates = self.optimizer.layout.spread(self.optimizer.speeds)

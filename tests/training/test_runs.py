@@ -106,6 +106,14 @@ def test_an_interrupted_run_resumes_bit_for_bit(quick, tmp_path, plugin, stop, k
     assert losses[0] == losses[1]
 
 
+def test_fine_tuning_resumes_bit_for_bit(quick, tmp_path):
+    quick |= {"weights": toys.run(quick | {"out": tmp_path / "start"}).last, "attention": "se"}
+    whole = toys.run(quick | {"out": tmp_path / "whole"})
+    with pytest.raises(KeyboardInterrupt):
+        toys.run(quick, on_progress=lambda now: now.row and signal.raise_signal(signal.SIGINT))
+    assert toys.same_tensors(load_file(whole.last), load_file(shuffledet.train(resume=quick["out"]).last))
+
+
 def test_resume_refuses_other_settings_and_changed_labels(quick, blobs, tmp_path):
     data = shutil.copytree(blobs.parent, tmp_path / "data")
     toys.run(quick | {"data": data})

@@ -42,11 +42,13 @@ def test_muon_moves_each_convolution_against_its_own_orthogonalised_gradient():
     network = nn.Sequential(*(nn.Conv2d(3, n, 3, bias=False) for n in (6, 9, 6))).to(
         memory_format=torch.channels_last
     )
-    before, optimizer = copy.deepcopy(network.state_dict()), Optimizer(network, muon=True, weight_decay=0)
+    before, optimizer = copy.deepcopy(network.state_dict()), Optimizer(network, True, 0, {"0.weight"})
     gradients = {n: g.normal_(0, 0.1).clone() for n, g in optimizer.layout.views(optimizer.gradient).items()}
     optimizer.step(torch.tensor(0.1))
     for name, weight in network.state_dict().items():
-        wanted = -0.1 * orthogonalise(gradients[name].flatten(1)[None])[0]
+        # A trained weight moves in proportion to its size, and a fresh one's counts as 1.
+        size = 1 if name == "0.weight" else (3 * before[name].square().sum() / len(weight)) ** 0.5
+        wanted = -0.1 * size * orthogonalise(gradients[name].flatten(1)[None])[0]
         torch.testing.assert_close((weight - before[name]).flatten(1), wanted, atol=1e-4, rtol=0)
 
 
