@@ -81,7 +81,7 @@ class _Loader(yaml.SafeLoader):
     """As people mean it: 010 is ten, not octal eight, and 1:30 and 2027-01-02 are text."""
 
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 _Loader.add_constructor(
     "tag:yaml.org,2002:int",
     lambda _, node: int(node.value) if re.fullmatch(r"[-+]?[\d_]+", node.value) else node.value,
