@@ -1,6 +1,8 @@
 """The processes that train together under torchrun. Alone, every exchange here does nothing."""
 
 import os
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -72,7 +74,11 @@ def join(device: str) -> Iterator[Ranks]:
         yield ALONE
         return
     chosen = pick_device(device)
-    distributed.init_process_group("nccl" if chosen.type == "cuda" else "gloo")
+    store, rank, count = next(distributed.rendezvous("env://"))
+    store = distributed.PrefixStore(_name_this_attempt(store, rank, count), store)
+    distributed.init_process_group(
+        "nccl" if chosen.type == "cuda" else "gloo", store=store, rank=rank, world_size=count
+    )
     try:
         yield Ranks(distributed.get_rank(), distributed.get_world_size())
     except RuntimeError as error:
@@ -83,3 +89,18 @@ def join(device: str) -> Iterator[Ranks]:
         ) from error
     finally:
         distributed.destroy_process_group()
+
+
+def _name_this_attempt(store: distributed.Store, rank: int, count: int) -> str:
+    """torchrun's store outlives a restart, and a rank that read a dead one's address from it would hang.
+    So the leader picks a new name for the keys, and answers whoever asks until all the living have it."""
+    name = uuid.uuid4().hex
+    if rank:
+        store.set(f"asks/{rank}", name)
+        name = store.get(f"answer/{name}").decode()
+        store.add(f"told/{name}", 1)
+    while not rank and store.add(f"told/{name}", 0) < count - 1:
+        for other in range(1, count):
+            store.set(f"answer/{store.get(f'asks/{other}').decode()}", name)
+        time.sleep(0.05)
+    return name

@@ -121,10 +121,12 @@ def test_two_agents_restart_after_a_rank_is_killed(quick):
     try:
         wait_for((quick["out"] / "metrics.csv").exists, agents[0])
         psutil.Process(agents[1].pid).children()[0].kill()
-        said = "".join(process.communicate(timeout=200)[1] for process in agents)
+        said = "".join(process.communicate(timeout=120)[1] for process in agents)
     finally:
         for process in agents:
-            process.terminate()
+            for member in psutil.Process(process.pid).children() if process.poll() is None else ():
+                member.kill()
+            process.kill()
     assert [process.returncode for process in agents] == [0, 0], said
     assert "lost touch" in said and "resuming" in said
     assert [row["epoch"] for row in read_checkpoint(quick["out"] / "last.safetensors")[1]["history"]] == [
