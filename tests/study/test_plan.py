@@ -68,7 +68,9 @@ def test_bad_input_is_refused_before_anything_is_written(flags, tmp_path, change
 
 
 def test_a_module_that_fails_only_in_training_is_caught_at_once(flags, tmp_path):
-    (tmp_path / "mine.py").write_text(PLUGIN.replace("x * 2", "x.transpose(2, 3) * x if self.training else x * 2"))
+    (tmp_path / "mine.py").write_text(
+        PLUGIN.replace("x * 2", "x.transpose(2, 3) * x if x.requires_grad else x")
+    )
     with pytest.raises(InputError, match="variant 'mine@p3': a trial training step failed"):
         plan(tmp_path / "study", **flags, plugin=tmp_path / "mine.py", attention="mine@p3")
 
