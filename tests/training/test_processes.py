@@ -43,13 +43,13 @@ def wait_for(condition, process, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
         assert process.poll() is None and time.monotonic() < deadline
-        time.sleep(0.005)
+        time.sleep(0.0002)
 
 
 def test_kills_at_random_moments_end_with_the_weights_of_an_unbroken_run(quick, tmp_path):
     """SHUFFLEDET_KILLS=20 makes this thorough."""
     kills, rng, out = int(os.environ.get("SHUFFLEDET_KILLS", 3)), random.Random(0), quick["out"]
-    quick["epochs"] = 8 * kills
+    quick["epochs"] = 12 * kills
     whole = toys.run(quick | {"out": tmp_path / "whole"})
     for kill in range(kills):
         arguments = ["--resume", out] if kill else toys.flags(quick)
@@ -60,7 +60,7 @@ def test_kills_at_random_moments_end_with_the_weights_of_an_unbroken_run(quick, 
             if kill % 3 == 1:  # in the middle of a save
                 wait_for(lambda: list(out.glob(".last.partial*")), process)
             else:
-                time.sleep(rng.uniform(0, 0.15 * whole.seconds / kills * 4))
+                time.sleep(rng.uniform(0, 0.3 * whole.seconds / kills))
             process.kill()
         assert process.returncode == -9
         if (out / "last.safetensors").exists():
