@@ -14,8 +14,8 @@ from shuffledet.files import read_yaml, user_path
 from shuffledet.notes import log
 
 
-def _listed(value: object) -> object:
-    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+def listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _not_boolean(value: object) -> object:
@@ -43,7 +43,7 @@ class Settings(BaseModel):
     weights: Text | None = None
     out: Text | None = None
     attention: str | None = None
-    plugin: Annotated[list[Text], BeforeValidator(_listed)] = []
+    plugin: Annotated[list[Text], BeforeValidator(listed)] = []
     encoder: Text | None = None
     wordings: Text | None = None
     scale: str | None = None

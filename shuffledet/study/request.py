@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shuffledet.config import PATH_SETTINGS, Settings, beside, make_settings, read_config
+from shuffledet.config import PATH_SETTINGS, Settings, beside, listed, make_settings, read_config
 from shuffledet.errors import InputError, suggest
 
 DEFAULT_SEEDS, MOST_SEEDS = 5, 1000
@@ -52,8 +52,8 @@ def read_request(cfg: str | Path | None, flags: Mapping[str, Any]) -> Request:
             f"--seeds must be a count from 2 to {MOST_SEEDS:,}, not {seeds!r}: one run cannot show its own noise"
         )
     file = Path(cfg) if cfg and "variant" not in given else None
-    variants = [Variant(str(flag), {"attention": str(flag)}) for flag in _listed(attention)]
-    variants += [_read_variant(entry, file) for entry in _listed(others)]
+    variants = [Variant(str(flag), {"attention": str(flag)}) for flag in listed(attention)]
+    variants += [_read_variant(entry, file) for entry in listed(others)]
     return Request(_checked(values), variants, seeds, check_margin(margin))
 
 
@@ -63,10 +63,6 @@ def check_margin(margin: Any) -> float | None:
             f"--margin must be above 0 and at most 0.2, not {margin!r}: it is a fraction, so one point is 0.01"
         )
     return margin
-
-
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _checked(values: Mapping[str, Any], source: str = "") -> dict[str, Any]:
