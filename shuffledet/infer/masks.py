@@ -1,4 +1,8 @@
-"""Turns mask logits into run lengths at the image's own size, touching only the pixels inside each box."""
+"""Turns mask logits into run lengths at the image's own size, without ever making a map of that size.
+
+Resized bilinearly, a column's logits are a straight line from each cell to the next. So where that line crosses
+zero, which is where a run ends, follows from the two cells alone.
+"""
 
 from collections.abc import Sequence
 from functools import cache
@@ -27,51 +31,68 @@ def encode_masks(
 
     Pairs are x, y. The point p of the image lies at p × zoom + offset on the prototypes.
     """
-    width, height = size
-    across = _Stretch(width, prototypes.shape[1], zoom[0], offset[0])
-    down = _Stretch(height, prototypes.shape[0], zoom[1], offset[1])
-    runs = []
-    inner = np.concatenate(
-        [np.ceil(boxes[:, :2]), np.floor(boxes[:, 2:])], axis=1
-    )  # the pixels wholly inside
+    if not len(boxes):
+        return []
+    (width, height), (rows, columns, _) = size, prototypes.shape
+    across, down = _Axis(width, columns, zoom[0], offset[0]), _Axis(height, rows, zoom[1], offset[1])
+    widen = np.maximum(1 - np.abs(across.positions[:, None] - np.arange(columns, dtype=np.float32)), 0)
+    inner = np.hstack([np.ceil(boxes[:, :2]), np.floor(boxes[:, 2:])]).astype(int)  # the pixels wholly inside
+    edges = []
     # These products are small, and numpy's threads would go on spinning on the cores that the network needs.
     with _blas().limit(limits=1):
-        for weights, (left, top, right, bottom) in zip(coefficients, inner.astype(int).tolist(), strict=True):
-            counts = [width * height]
-            if right > left and bottom > top:
-                (columns, widen), (rows, heighten) = across.part(left, right), down.part(top, bottom)
-                # Run lengths go column by column, so the logits are made transposed.
-                logits = widen @ (prototypes[rows, columns] @ weights).T @ heighten.T
-                counts = _run_lengths(logits, left, top, width, height)
-            runs.append({"size": [height, width], "counts": counts})
-    encoded = pycocotools.mask.frPyObjects(runs, height, width) if runs else []
+        maps = (coefficients @ prototypes.reshape(rows * columns, -1).T).reshape(-1, rows, columns)
+        for logits, (left, top, right, bottom) in zip(maps, inner.tolist(), strict=True):
+            if right <= left or bottom <= top:
+                edges.append(np.zeros(0, int))
+                continue
+            ys, xs = down.cells(top, bottom), across.cells(left, right)
+            column, position = _crossings(widen[left:right, xs] @ logits[ys, xs].T)
+            row = np.minimum(np.maximum(down.first_pixel_past(position + ys.start), top), bottom)
+            edges.append((left + column) * height + row)  # COCO numbers pixels column by column
+    runs = [{"size": [height, width], "counts": counts} for counts in _run_lengths(edges, width * height)]
+    encoded = pycocotools.mask.frPyObjects(runs, height, width)
     return [Rle(size=[height, width], counts=rle["counts"].decode()) for rle in encoded]
 
 
-class _Stretch:
-    """Bilinear resizing along one axis, as a (pixels, cells) matrix."""
+class _Axis:
+    """Where the image's pixels lie among the prototypes' cells, along one axis."""
 
     def __init__(self, pixels: int, cells: int, zoom: float, offset: float) -> None:
-        position = ((np.arange(pixels) + 0.5) * zoom + offset - 0.5).clip(0, cells - 1).astype(np.float32)
-        self.nearer = position.astype(int).tolist()
-        self.matrix = np.maximum(1 - np.abs(position[:, None] - np.arange(cells, dtype=np.float32)), 0)
+        self.zoom, self.origin = float(zoom), float(zoom / 2 + offset - 0.5)
+        self.positions = (np.arange(pixels) * zoom + self.origin).clip(0, cells - 1).astype(np.float32)
+        self._nearer = self.positions.astype(int).tolist()
 
-    def part(self, start: int, stop: int) -> tuple[slice, np.ndarray]:
-        """The cells that these pixels read, and their weights."""
-        cells = slice(self.nearer[start], self.nearer[stop - 1] + 2)
-        return cells, self.matrix[start:stop, cells]
+    def cells(self, start: int, stop: int) -> slice:
+        """The cells that these pixels read."""
+        return slice(self._nearer[start], self._nearer[stop - 1] + 2)
+
+    def first_pixel_past(self, positions: np.ndarray) -> np.ndarray:
+        return np.ceil((positions - self.origin) / self.zoom).astype(int)
 
 
-def _run_lengths(logits: np.ndarray, left: int, top: int, width: int, height: int) -> list[int]:
-    """COCO's counts for an image that is empty but for these (columns, rows) logits at (left, top)."""
-    inside = np.zeros((len(logits), logits.shape[1] + 2), bool)
-    np.greater(logits, 0, out=inside[:, 1:-1])
-    flat = inside.ravel()
-    column, row = np.divmod(np.flatnonzero(flat[1:] != flat[:-1]), inside.shape[1])
-    edges = (left + column) * height + top + row
-    if logits.shape[1] == height:  # a run may go on into the next column
-        edges, times = np.unique(edges, return_counts=True)
-        edges = edges[times == 1]
-    bounds = np.concatenate(([0], edges, [width * height]))
-    counts = (bounds[1:] - bounds[:-1]).tolist()
-    return counts if counts[-1] else counts[:-1]
+def _crossings(lines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The line, and the position along it, of each change of sign in (lines, cells) logits."""
+    padded = np.zeros(
+        (len(lines), lines.shape[1] + 2), np.float32
+    )  # so that every line starts and ends outside
+    padded[:, 1:-1] = lines
+    logits = padded.ravel()
+    inside = logits > 0
+    (places,) = (inside[1:] != inside[:-1]).nonzero()
+    line, cell = np.divmod(places, padded.shape[1])
+    before = logits[places]
+    return line, cell + (before / (before - logits[places + 1]) - 1)
+
+
+def _run_lengths(edges: Sequence[np.ndarray], pixels: int) -> list[np.ndarray]:
+    """COCO's counts for each mask, from the numbers of the pixels at which it switches on or off."""
+    starts = np.arange(len(edges)) * (pixels + 1)  # the masks are laid end to end, and handled together
+    switches, times = np.unique(
+        np.concatenate(edges) + starts.repeat(list(map(len, edges))), return_counts=True
+    )
+    # Two switches at one pixel cancel, and one after the last pixel changes nothing.
+    switches = switches[(times % 2 == 1) & (switches % (pixels + 1) < pixels)]
+    firsts = switches.searchsorted(starts)
+    bounds = np.insert(switches, firsts, starts)
+    ends = np.insert(switches, [*firsts[1:], len(switches)], starts + pixels)
+    return np.split(ends - bounds, (firsts + np.arange(len(edges)))[1:])

@@ -69,6 +69,20 @@ def test_masks_match_resizing_the_whole_map(seed):
         assert rle == encode(wanted)
 
 
+@SEEDED
+@given(st.integers(0, 10**6), st.integers(1, 90), st.integers(1, 90))
+def test_masks_match_at_any_zoom(seed, width, height):
+    """Images smaller than the prototypes, too, and boxes that fill the image."""
+    rng = np.random.default_rng(seed)
+    prototypes, coefficients = rng.normal(size=(8, 10, 4)).astype("f"), rng.normal(size=(5, 4)).astype("f")
+    boxes = np.tile([0.0, 0, width, height], (5, 1))
+    found = encode_masks(coefficients, prototypes, boxes, (width, height), (10 / width, 8 / height), (0, 0))
+    logits = torch.tensor(prototypes @ coefficients.T).permute(2, 0, 1)[None]
+    for rle, whole in zip(found, F.interpolate(logits, (height, width), mode="bilinear")[0], strict=True):
+        assert (decode(rle) == (whole > 0).numpy())[whole.abs().numpy() > 1e-4].all()
+        assert rle == encode(decode(rle))
+
+
 def test_a_label_polygon_keeps_parts_and_holes():
     mask = np.zeros((60, 80), bool)
     mask[5:45, 5:45], mask[15:35, 15:35], mask[40:55, 60:75] = True, False, True
