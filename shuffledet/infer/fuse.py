@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from shuffledet.model.blocks import Conv, norm_as_line
+from shuffledet.model.heads import Prototypes, Segment, join_kernels, upsample_joined
 from shuffledet.model.network import Network
 from shuffledet.model.text_head import YOLOEDetect
 
@@ -44,6 +45,17 @@ class PackedConv(FusedConv):
         return torch.ops.mkldnn._convolution_pointwise(x, self.packed, self.bias, *geometry, finish, [], "")
 
 
+class JoinedPrototypes(nn.Module):
+    def __init__(self, fused: Prototypes) -> None:
+        super().__init__()
+        weight, self.bias = fused.refine.get_parameter("weight"), fused.refine.bias
+        self.kernel = nn.Parameter(join_kernels(fused.upsample, weight.float()).to(weight.dtype))
+        self.entry, self.exit = fused.entry, fused.exit
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.exit(F.silu(upsample_joined(self.entry(x), self.kernel, self.bias), inplace=True))
+
+
 def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
     if device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return False
@@ -61,4 +73,6 @@ def fuse(network: Network, kind: type[FusedConv] = FusedConv, dtype: torch.dtype
     network = copy.deepcopy(network, fused)
     if isinstance(network.head, YOLOEDetect):
         network.rows[-1] = network.head.folded()
+    if isinstance(network.head, Segment) and kind is PackedConv:
+        network.head.add_module("prototypes", JoinedPrototypes(network.head.prototypes))
     return network.eval().requires_grad_(False)

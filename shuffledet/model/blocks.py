@@ -35,7 +35,10 @@ class Conv(nn.Module):
         self.activate = activate
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.norm(self.conv(x))
+        return self.finish(self.conv(x))
+
+    def finish(self, x: Tensor) -> Tensor:
+        x = self.norm(x)
         return F.silu(x) if self.activate else x
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from shuffledet.model.blocks import Conv, DWConv
 from shuffledet.model.registry import register
@@ -114,7 +115,23 @@ class Prototypes(nn.Module):
         self.exit = Conv(hidden, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.exit(self.refine(self.upsample(self.entry(x))))
+        x = self.entry(x)
+        if self.training and x.device.type == "cpu":
+            joined = upsample_joined(x, join_kernels(self.upsample, self.refine.conv.weight))
+            return self.exit(self.refine.finish(joined))
+        return self.exit(self.refine(self.upsample(x)))
+
+
+def join_kernels(upsample: nn.ConvTranspose2d, following: Tensor) -> Tensor:
+    """Nothing stands between the upsampling and the 3×3 convolution that follows it, so together they are one
+    transposed 4×4 convolution, with two fifths of the work. The bias becomes the weights of one more input."""
+    bias = upsample.get_parameter("bias")[None, :, None, None].expand(-1, -1, 2, 2)
+    return F.conv2d(torch.cat([upsample.weight, bias]), following, padding=2)
+
+
+def upsample_joined(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
+    ones = torch.ones_like(x[:, :1])
+    return F.conv_transpose2d(torch.cat([x, ones], dim=1), kernel, bias, stride=2, padding=1)
 
 
 @register("head")

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import shuffledet
 from shuffledet import InputError
 from shuffledet.model.attention.shuffle import ShuffleAttention
-from shuffledet.model.heads import cell_grid, decode_boxes
+from shuffledet.model.heads import Prototypes, cell_grid, decode_boxes
 from shuffledet.model.network import Network
 from shuffledet.model.spec import parse_spec, read_spec
 from tests import toys
@@ -199,3 +199,14 @@ def test_a_mutated_model_file_runs_or_is_refused(data):
     else:
         cells = cell_grid((128, 128), network.head.strides, torch.device("cpu"))
         assert network(torch.rand(1, 3, 128, 128)).class_logits.shape == (1, len(cells), network.spec.classes)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 5), (7, 4)])
+def test_the_prototypes_train_as_their_plain_layers_would(shape):
+    torch.manual_seed(0)
+    block = Prototypes(3, 5, 4).double()
+    x = torch.randn(3, 3, *shape, dtype=torch.float64, requires_grad=True)
+    outputs = block(x), block.exit(block.refine(block.upsample(block.entry(x))))
+    torch.testing.assert_close(*outputs)
+    push = torch.randn_like(outputs[0])
+    torch.testing.assert_close(*(torch.autograd.grad(y, [x, *block.parameters()], push) for y in outputs))
