@@ -63,6 +63,7 @@ class Settings(BaseModel):
     graph: bool = False
 
     optimizer: Literal["muon", "adamw"] = "muon"
+    accumulate: Annotated[Whole, Field(ge=1, le=4096)] = 1
     lr: Annotated[Amount, Field(gt=0)] | None = None
     fresh_lr_factor: Annotated[Amount, Field(gt=0)] | None = None
     weight_decay: Fraction = 0.02

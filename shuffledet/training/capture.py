@@ -19,16 +19,18 @@ class CapturedStep:
         self._graphs: dict[tuple[int, ...], tuple[torch.cuda.CUDAGraph, Plan]] = {}
         self._pool = torch.cuda.graph_pool_handle()  # they never run at once, so they share their memory
 
-    def __call__(self, plan: Plan, shape: Sequence[int], lr: Tensor, uptake: Tensor) -> None:
-        key = (*shape, len(plan.boxes))
+    def __call__(
+        self, plan: Plan, shape: Sequence[int], lr: Tensor, uptake: Tensor, due: bool = True
+    ) -> None:
+        key = (*shape, len(plan.boxes), due)
         if key not in self._seen:  # libraries choose their kernels on a first run, which cannot be recorded
             self._seen.add(key)
-            self.step(plan, shape, lr, uptake)
+            self.step(plan, shape, lr, uptake, due)
             return
         if key not in self._graphs:
             graph, inputs = torch.cuda.CUDAGraph(), Plan(plan.pixels, *(field.clone() for field in plan[1:]))
             with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-                self.step(inputs, shape, lr, uptake)
+                self.step(inputs, shape, lr, uptake, due)
             self._graphs[key] = graph, inputs
         graph, inputs = self._graphs[key]
         for slot, field in zip(inputs[1:], plan[1:], strict=True):

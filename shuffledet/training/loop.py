@@ -133,11 +133,11 @@ class Loop:
             norm
         ) in self._fresh_norms:  # a plain mean at first, or the made-up starting statistics would linger
             norm.momentum = max(1 / (number + 1), NORM_MOMENTUM)
-        self._rates[0].fill_(self.schedule.lr(number))
-        self._rates[1].fill_(self.schedule.uptake(number))
+        lr = self._rates[0].fill_(self.schedule.lr(number))
+        uptake = self._rates[1].fill_(self.schedule.uptake(number))
         settled = number >= 1 / NORM_MOMENTUM  # a graph would record the momentum as a constant
         try:
-            (self._captured if settled else self.step)(plan, shape, *self._rates)
+            (self._captured if settled else self.step)(plan, shape, lr, uptake, self.schedule.due(number))
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):
                 raise

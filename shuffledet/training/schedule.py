@@ -29,6 +29,10 @@ class Schedule:
         falling = (self.steps - step) / decay if decay else 1
         return (self.settings.lr or 0) * min(rising, falling, 1)
 
+    def due(self, step: int) -> bool:
+        """Whether this step ends a group of `accumulate`, and so updates the weights."""
+        return (step + 1) % self.settings.accumulate == 0 or step + 1 == self.steps
+
     def uptake(self, step: int) -> float:
         """The average remembers a fixed share of the steps so far, so it never lags far behind."""
         return 1 / min(1 + self.settings.average * step, MAX_AVERAGE_STEPS)

@@ -47,12 +47,16 @@ class Step:
         self.totals = weights.new_zeros(
             5
         )  # the four losses summed over this epoch's good steps, and their count
+        self.held = torch.zeros_like(weights) if settings.accumulate > 1 else None  # since the last update
         self.failures = weights.new_zeros(())  # non-finite steps in a row
         # Small gradients vanish in fp16, so there the loss is scaled up as far as it can be without overflow.
         self.loss_scale = weights.new_tensor(256.0 if self.precision == "fp16" else 1.0)
 
-    def __call__(self, plan: Plan, shape: Sequence[int], lr: Tensor, uptake: Tensor) -> None:
-        """`uptake` is the share of the average that the new weights replace."""
+    def __call__(
+        self, plan: Plan, shape: Sequence[int], lr: Tensor, uptake: Tensor, due: bool = True
+    ) -> None:
+        """`uptake` is the share of the average that the new weights replace. Unless an update is `due`, the
+        gradient is held for the next one."""
         before = self.statistics.clone()
         losses = self.find_gradient(render(plan, shape))
         with torch.no_grad():
@@ -61,7 +65,7 @@ class Step:
             self.optimizer.gradient[:1] += 0 * (
                 change.sum() + losses.sum()
             )  # a NaN in either spoils the step
-            finite = self.optimizer.step(lr)
+            finite = self._update(lr, due)
             self.statistics.copy_(torch.where(finite, before + change, before))
             self.average_weights.lerp_(self.optimizer.weights, uptake)
             self.average_statistics.lerp_(self.statistics, uptake)
@@ -70,6 +74,19 @@ class Step:
             self.failures.add_(1).mul_(~finite)
             if self.precision == "fp16":
                 self.loss_scale.mul_(torch.where(finite, 1.001, 0.5))
+
+    def _update(self, lr: Tensor, due: bool) -> Tensor:
+        """Returns whether the batch's gradient was finite."""
+        if self.held is None:
+            return self.optimizer.step(lr)
+        gradient = self.optimizer.gradient
+        finite = gradient.isfinite().all()
+        self.held += torch.where(finite, gradient, 0)
+        if due:
+            gradient.copy_(self.held)
+            self.held.zero_()
+            finite &= self.optimizer.step(lr)
+        return finite
 
     def find_gradient(self, batch: Batch) -> Tensor:
         """Leave the whole batch's gradient with the optimizer, and return its losses."""
@@ -101,6 +118,8 @@ class Step:
                 "loss_scale": self.loss_scale,
             },
         }
+        if self.held is not None:
+            groups["held"] = optimizer.layout.views(self.held)
         return {
             f"{group}/{name}": tensor for group, tensors in groups.items() for name, tensor in tensors.items()
         }

@@ -106,8 +106,10 @@ def test_an_interrupted_run_resumes_bit_for_bit(quick, tmp_path, plugin, stop, k
     assert losses[0] == losses[1]
 
 
-def test_fine_tuning_resumes_bit_for_bit(quick, tmp_path):
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_fine_tuning_resumes_bit_for_bit(quick, tmp_path, accumulate):
     quick |= {"weights": toys.run(quick | {"out": tmp_path / "start"}).last, "attention": "se"}
+    quick |= {"accumulate": accumulate}
     whole = toys.run(quick | {"out": tmp_path / "whole"})
     with pytest.raises(KeyboardInterrupt):
         toys.run(quick, on_progress=lambda now: now.row and signal.raise_signal(signal.SIGINT))

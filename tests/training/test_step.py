@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from shuffledet.config import Settings
+from shuffledet.data.augment import render
 from shuffledet.data.plan import Plan
 from shuffledet.training.optimizer import Optimizer, orthogonalise
 from shuffledet.training.schedule import Schedule
@@ -81,6 +82,24 @@ def test_a_non_finite_step_changes_nothing(quick):
     loop.take_step(2, plan, shape)
     assert step.failures == 0 and not torch.equal(before[0], step.optimizer.weights)
     assert all(t.isfinite().all() for t in [*step.state().values(), *step.average.state_dict().values()])
+
+
+def test_accumulating_makes_one_update_from_the_good_batches_summed(quick):
+    loop, plain = toys.loop(quick | {"accumulate": 3}), toys.loop(quick).step
+    total = torch.zeros_like(plain.optimizer.gradient)
+    for number in range(3):
+        assert torch.equal(loop.step.optimizer.weights, plain.optimizer.weights)
+        plan, shape = loop.plan_step(number)
+        if number == 1:
+            plan = plan._replace(colours=plan.colours * torch.nan)
+        else:
+            plain.find_gradient(render(plan, shape))
+            total += plain.optimizer.gradient
+        loop.take_step(number, plan, shape)
+    plain.optimizer.gradient.copy_(total)
+    plain.optimizer.step(torch.tensor(loop.schedule.lr(2)))
+    torch.testing.assert_close(loop.step.optimizer.weights, plain.optimizer.weights)
+    assert [loop.schedule.due(number) for number in range(3, 8)] == [False, False, True, False, True]
 
 
 def test_the_schedule():
