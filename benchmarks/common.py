@@ -29,7 +29,7 @@ torch.set_num_threads({THREADS})
 """
 PEER_TRAINING = {"pretrained": False, "plots": False, "project": str(SCRATCH / "runs"), "exist_ok": True}
 PEER_TUNED = {"optimizer": "AdamW", "lr0": 0.004, "momentum": 0.9, "nbs": 16, "cache": "ram"}
-PEER_TUNED |= {"warmup_epochs": 1, "warmup_bias_lr": 0}
+PEER_TUNED |= {"warmup_epochs": 1, "warmup_bias_lr": 0, "channels_last": True}
 
 
 class Run(NamedTuple):
@@ -73,8 +73,24 @@ def peer(code: str) -> Run:
     return python(PEER_START + code)
 
 
-def ours(*arguments: object) -> Run:
-    return run(*SHUFFLEDET, *arguments)
+def peer_epochs(model: str, settings: dict[str, Any], count: int) -> Run:
+    """Stop a run after `count` epochs. The answer is the seconds that each spent in training."""
+    return peer(f"""
+import os
+model, times = YOLO("{model}.yaml"), []
+def note(_):
+    times.append(time.perf_counter())
+    if len(times) == {2 * count}:
+        print("\\n" + json.dumps([end - start for start, end in zip(times[::2], times[1::2])]), flush=True)
+        os._exit(0)
+model.add_callback("on_train_epoch_start", note)
+model.add_callback("on_train_epoch_end", note)
+model.train(**{settings!r})
+""")
+
+
+def ours(*arguments: object, **flags: object) -> Run:
+    return run(*SHUFFLEDET, *arguments, *(f"--{name}={value}" for name, value in flags.items()))
 
 
 def fresh_folder(name: str) -> Path:
@@ -82,13 +98,13 @@ def fresh_folder(name: str) -> Path:
     return SCRATCH / name
 
 
-def yolo_copy(data: Path) -> Path:
+def yolo_copy(data: Path, images: int | None = None) -> Path:
     """The dataset in the one format that the peer reads, in a folder where it may write its caches."""
     dataset, root = load_dataset(data, ["train", "val"]), fresh_folder(f"data/{data.stem}")
     for split, samples in dataset.splits.items():
         for kind in ("images", "labels"):
             (root / kind / split).mkdir(parents=True)
-        for sample in samples:
+        for sample in samples[:images]:
             shutil.copyfile(sample.file, root / "images" / split / sample.file.name)
             lines = []
             for index in np.flatnonzero(~sample.ignored):

@@ -10,6 +10,7 @@ precision: fp32
 optimizer: adamw
 lr: 0.00143 # 0.01 ÷ (4 + classes); this is for three
 fresh_lr_factor: 1
+momentum: 0.9
 weight_decay: 0.0005
 warmup: 0.03
 decay: 0.97

@@ -31,6 +31,7 @@ Fraction = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, le=1)]
 
 
 PATH_SETTINGS = ("model", "data", "weights", "encoder", "wordings")
+_FIXED_IN_0_1 = {"accumulate": 1, "momentum": 0.9, "muon_rows": 128}
 
 
 class Settings(BaseModel):
@@ -66,7 +67,9 @@ class Settings(BaseModel):
     accumulate: Annotated[Whole, Field(ge=1, le=4096)] = 1
     lr: Annotated[Amount, Field(gt=0)] | None = None
     fresh_lr_factor: Annotated[Amount, Field(gt=0)] | None = None
-    weight_decay: Fraction = 0.02
+    momentum: Annotated[Fraction, Field(gt=0, lt=1)] | None = None
+    weight_decay: Fraction | None = None
+    muon_rows: Annotated[Whole, Field(ge=1)] = 64
     warmup: Fraction = 0.03
     decay: Fraction = 0.8
     average: Fraction = 0.04
@@ -87,6 +90,11 @@ class Settings(BaseModel):
     hue: Fraction = 0.015
     saturation: Fraction = 0.4
     brightness: Fraction = 0.3
+
+
+def upgraded(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved run's or study's settings, with any that are newer than it as its release had them."""
+    return _FIXED_IN_0_1 | dict(saved)
 
 
 def make_settings(values: Mapping[str, Any], source: str = "") -> Settings:
@@ -113,7 +121,8 @@ def read_config(file: str | Path) -> dict[str, Any]:
         return {"model": str(file)}
     for key in values.keys() & {*PATH_SETTINGS, "out", "plugin"}:
         values[key] = beside(file, key, values[key])
-    return values
+    is_saved_run = upgraded(values).keys() >= Settings.model_fields.keys() - {"out"}
+    return upgraded(values) if is_saved_run else values
 
 
 def beside(file: Path, key: str, value: Any) -> Any:

@@ -1,16 +1,19 @@
 """The study folder: study.json, and a run folder for each arm and seed."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import yaml
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
+from shuffledet.config import upgraded
 from shuffledet.errors import InputError
 from shuffledet.files import read_json, user_path
 from shuffledet.training.folder import RunFolder, write_text
 
 FORMAT = 1
+
+SavedSettings = Annotated[dict[str, Any], AfterValidator(upgraded)]
 
 
 class Arm(BaseModel):
@@ -19,7 +22,7 @@ class Arm(BaseModel):
     name: str
     folder: str = Field(pattern=r"^[a-z0-9][a-z0-9-]*$")
     changes: dict[str, Any]  # to the study's settings, as they were asked for
-    settings: dict[str, Any]  # with nothing left open
+    settings: SavedSettings  # with nothing left open
     identity: dict[str, str]
 
 
@@ -35,7 +38,7 @@ class Stage(BaseModel):
 class Study(BaseModel):
     format: int = FORMAT
     data: str  # the dataset's fingerprint
-    settings: dict[str, Any]
+    settings: SavedSettings
     seeds: list[int] = Field(min_length=1)
     margin: float
     arms: list[Arm] = Field(min_length=2)  # the baseline first

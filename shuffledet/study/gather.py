@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from shuffledet.config import Settings
+from shuffledet.config import upgraded
 from shuffledet.errors import InputError
 from shuffledet.files import read_json, read_text, read_yaml
 from shuffledet.metrics.matching import Matches
@@ -27,7 +27,7 @@ class Run:
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
-        self.settings = Settings().model_dump() | read_yaml(folder.config)  # an older run lacks newer ones
+        self.settings = upgraded(read_yaml(folder.config))
         result = read_json(folder.result)
         try:
             self.seed: int = self.settings["seed"]

@@ -129,9 +129,8 @@ class Loop:
 
     def take_step(self, number: int, plan: Plan, shape: tuple[int, int]) -> None:
         seed_generators(self.job.device, self.job.settings.seed, number)
-        for (
-            norm
-        ) in self._fresh_norms:  # a plain mean at first, or the made-up starting statistics would linger
+        # A plain mean at first, or the made-up starting statistics would linger.
+        for norm in self._fresh_norms:
             norm.momentum = max(1 / (number + 1), NORM_MOMENTUM)
         lr = self._rates[0].fill_(self.schedule.lr(number))
         uptake = self._rates[1].fill_(self.schedule.uptake(number))

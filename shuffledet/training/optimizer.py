@@ -11,10 +11,11 @@ from itertools import groupby
 import torch
 from torch import Tensor, nn
 
+from shuffledet.config import Settings
+
 ADAM_RATE = 0.5  # of Muon's
-MOMENTUM, VARIANCE_MEMORY = 0.9, 0.99
+VARIANCE_MEMORY = 0.99
 MAX_GRADIENT_NORM = 10.0
-MAX_ROWS = 128
 FRESH_ROW_NORM = 3**-0.5  # as PyTorch starts a convolution
 # a·σ + b·σ³ + c·σ⁵, each the closest to 1 on the range that the one before leaves. Together they take
 # every σ from 0.01 to 1 to within 0.28 of 1.
@@ -77,29 +78,27 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return factor @ matrices  # type: ignore[operator]
 
 
-def bands(weight: Tensor) -> tuple[int, int, int]:
+def bands(weight: Tensor, max_rows: int) -> tuple[int, int, int]:
     """A convolution's weight as (count, rows, columns) matrices. Their cost is cubic, so tall ones are cut up."""
-    count = next(n for n in range(1, len(weight) + 1) if len(weight) % n == 0 and len(weight) <= n * MAX_ROWS)
+    count = next(n for n in range(1, len(weight) + 1) if len(weight) % n == 0 and len(weight) <= n * max_rows)
     return count, len(weight) // count, weight[0].numel()
 
 
 class Optimizer:
-    def __init__(
-        self,
-        network: nn.Module,
-        muon: bool,
-        weight_decay: float,
-        fresh: Collection[str] = (),
-        boost: float = 1.0,
-    ) -> None:
-        """The parameters named in `fresh` are untrained, and learn `boost` times as fast."""
+    def __init__(self, network: nn.Module, settings: Settings, fresh: Collection[str] = ()) -> None:
+        """The parameters named in `fresh` are untrained, and learn `fresh_lr_factor` times as fast."""
+        muon, boost = settings.optimizer == "muon", settings.fresh_lr_factor or 1
         parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
         hidden = [
             f"{name}.weight"
             for name, module in network.named_modules()
             if isinstance(module, nn.Conv2d) and module.bias is None and module.groups == 1
         ]
-        shapes = {name: bands(parameters[name]) for name in hidden if muon and name in parameters}
+        shapes = {
+            name: bands(parameters[name], settings.muon_rows)
+            for name in hidden
+            if muon and name in parameters
+        }
         matrices = sorted(shapes, key=shapes.__getitem__)
         self.layout = Layout({name: parameters[name] for name in matrices} | parameters)
         self.parameters = list(self.layout.tensors.values())
@@ -109,7 +108,7 @@ class Optimizer:
         )
         self.gradients = list(self.layout.views(self.gradient).values())
         self.steps = self.weights.new_zeros(())
-        self.weight_decay = weight_decay
+        self.memory, self.weight_decay = settings.momentum or 0, settings.weight_decay or 0
         self.muon = slice(0, sum(Layout.room(parameters[name]) for name in matrices))
         self.adam = slice(self.muon.stop, None)
 
@@ -148,19 +147,18 @@ class Optimizer:
         clip = torch.where(finite, (MAX_GRADIENT_NORM / norm).clamp(max=1), 0)
         gradient = self.gradient.nan_to_num_(0, 0, 0).mul_(clip)
         self.steps += 1
-        self.momentum.lerp_(gradient, 1 - MOMENTUM)
+        self.momentum.lerp_(gradient, 1 - self.memory)
 
         muon, adam = self.muon, self.adam
-        torch.lerp(
-            gradient[muon], self.momentum[muon], MOMENTUM, out=self.update[muon]
-        )  # Nesterov's look ahead
+        # Nesterov's look ahead
+        torch.lerp(gradient[muon], self.momentum[muon], self.memory, out=self.update[muon])
         for stack in self.stacks:
             stack.copy_(orthogonalise(stack.flatten(0, 1)).unflatten(0, stack.shape[:2]))
         self.update[muon].add_(self.weights[muon], alpha=self.weight_decay)
 
         variance = self.variance[adam].lerp_(gradient[adam].square(), 1 - VARIANCE_MEMORY)
         spread = (variance / self._filled(VARIANCE_MEMORY)).sqrt_().add_(1e-8)
-        torch.div(self.momentum[adam] / self._filled(MOMENTUM), spread, out=self.update[adam])
+        torch.div(self.momentum[adam] / self._filled(self.memory), spread, out=self.update[adam])
         self.update[adam].addcmul_(self.weights[adam], self.decayed, value=self.weight_decay)
 
         self.weights.addcmul_(self.update.mul_(lr * finite), self.rates, value=-1)

@@ -1,8 +1,6 @@
 """Before the first step: the data is read, the model is built, and every open setting is chosen."""
 
 import hashlib
-import math
-import os
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,7 +8,7 @@ import torch
 
 from shuffledet.config import Settings, anchored
 from shuffledet.data.check import size_findings
-from shuffledet.data.dataset import load_dataset, mirror_pairs
+from shuffledet.data.dataset import load_dataset
 from shuffledet.data.letterbox import usable_imgsz
 from shuffledet.errors import InputError
 from shuffledet.hardware import pick_device, pick_precision
@@ -20,12 +18,11 @@ from shuffledet.model.registry import find_block, load_plugins
 from shuffledet.model.spec import ModelSpec, read_spec
 from shuffledet.notes import log, report_findings
 from shuffledet.structures import Dataset
+from shuffledet.training.defaults import choose_defaults
 from shuffledet.weights.checkpoint import Model
 from shuffledet.weights.loading import check_scale, is_weights, load_weights, vary
 from shuffledet.weights.text import DEFAULT_ENCODER, class_embeddings
 from shuffledet.weights.transfer import Transfer
-
-DEFAULT_STEPS = 3000  # from scratch; fine-tuning takes a third
 
 
 @dataclass
@@ -115,27 +112,6 @@ def read_data(data: str, spec: ModelSpec) -> Dataset:
 def _settle(
     settings: Settings, dataset: Dataset, model: Model, device: torch.device, pretrained: bool
 ) -> Settings:
-    images, val_images = len(dataset.splits["train"]), len(dataset.splits["val"])
-    batch = settings.batch or (8 if images < 2000 else 16)  # a small set needs steps more than big batches
-    steps = DEFAULT_STEPS // 3 if pretrained else DEFAULT_STEPS
-    epochs = settings.epochs
-    if epochs is None:
-        epochs = int(np.clip(round(steps * batch / images), 20 if pretrained else 50, 300))
-    lr = default_lr(epochs * math.ceil(images / batch), pretrained)
-    sided = mirror_pairs(dataset.names)
-    if sided and settings.mirror is None:
-        log.info(f"mirroring is off, since it would falsify {', '.join(sided)}; --set mirror=0.5 turns it on")
-    defaults = {
-        "batch": batch,
-        "epochs": epochs,
-        "lr": round(lr if settings.optimizer == "muon" else lr / 4, 5),
-        "fresh_lr_factor": 4.0 if pretrained else 1.0,
-        "start_size": 1.0 if pretrained else 0.5,
-        "mirror": 0.0 if sided else 0.5,
-        "val_every": max(round(10 * val_images / images), 1),  # about a twentieth of the time
-        "workers": min(os.cpu_count() or 1, 16),
-    }
-    chosen = {key: value for key, value in defaults.items() if getattr(settings, key) is None}
     facts = {
         "model": settings.model or (None if pretrained else "yolo11n"),
         "attention": model.network.spec.attention,
@@ -143,15 +119,7 @@ def _settle(
         "imgsz": model.imgsz,
         "precision": pick_precision(settings.precision, device),
     }
-    return settings.model_copy(update=chosen | facts)
-
-
-def default_lr(steps: int, pretrained: bool) -> float:
-    """A short run must take long strides, and a long one can afford less noise. Steps add up like a random
-    walk, so in fine-tuning the square root keeps the weights about as near their start for any length."""
-    if pretrained:
-        return float(np.clip(0.003 * (1000 / max(steps, 1)) ** 0.5, 0.001, 0.01))
-    return float(np.clip(0.025 * (500 / max(steps, 1)) ** 0.25, 0.005, 0.03))
+    return settings.model_copy(update=choose_defaults(settings, dataset, pretrained) | facts)
 
 
 def freeze(job: Job) -> None:

@@ -24,13 +24,7 @@ class Step:
         self.network, self.precision, self.ranks = network, settings.precision, ranks
         self.average = copy.deepcopy(network).eval().requires_grad_(False)
         self.forward = torch.compile(network) if settings.compile else network
-        self.optimizer = Optimizer(
-            network,
-            settings.optimizer == "muon",
-            settings.weight_decay,
-            set(fresh),
-            settings.fresh_lr_factor or 1,
-        )
+        self.optimizer = Optimizer(network, settings, set(fresh))
         weights = self.optimizer.weights
         self.average_weights = self.optimizer.layout.adopt(self.average, torch.zeros_like(weights))
 
@@ -44,9 +38,8 @@ class Step:
         self.gains = weights.new_tensor(
             [settings.box_gain, settings.class_gain, settings.dfl_gain, settings.mask_gain]
         )
-        self.totals = weights.new_zeros(
-            5
-        )  # the four losses summed over this epoch's good steps, and their count
+        # The four losses summed over this epoch's good steps, and their count.
+        self.totals = weights.new_zeros(5)
         self.held = torch.zeros_like(weights) if settings.accumulate > 1 else None  # since the last update
         self.failures = weights.new_zeros(())  # non-finite steps in a row
         # Small gradients vanish in fp16, so there the loss is scaled up as far as it can be without overflow.
@@ -62,9 +55,8 @@ class Step:
         with torch.no_grad():
             # Ranks agree on their mean change, so that any of them holds the whole state.
             change = self.ranks.sum(self.statistics - before) / self.ranks.count
-            self.optimizer.gradient[:1] += 0 * (
-                change.sum() + losses.sum()
-            )  # a NaN in either spoils the step
+            # A NaN in either spoils the step.
+            self.optimizer.gradient[:1] += 0 * (change.sum() + losses.sum())
             finite = self._update(lr, due)
             self.statistics.copy_(torch.where(finite, before + change, before))
             self.average_weights.lerp_(self.optimizer.weights, uptake)

@@ -9,6 +9,7 @@ import yaml
 import shuffledet
 from shuffledet import InputError
 from shuffledet.training.folder import locked
+from tests import toys
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -41,6 +42,18 @@ def test_a_study_that_dies_midway_ends_the_same(finished, flags, tmp_path):
     continued = shuffledet.ablate(resume=tmp_path)
     assert results(continued.to_json()["variants"]) == results(finished.to_json()["variants"])
     assert not continued.extended
+
+
+def test_a_study_saved_by_0_1_gives_its_recipe_to_new_runs(copy):
+    study = json.loads((copy / "study.json").read_text())
+    for owner in (study, *study["arms"]):
+        owner["settings"] = toys.as_in_0_1(owner["settings"])
+    (copy / "study.json").write_text(json.dumps(study))
+    for config in copy.glob("runs/*/*/config.yaml"):
+        config.write_text(yaml.safe_dump(toys.as_in_0_1(yaml.safe_load(config.read_text()))))
+    assert len(shuffledet.ablate(out=copy, attention="eca@p3").variants) == 3
+    saved = yaml.safe_load((copy / "runs/eca-p3/seed-0/config.yaml").read_text())
+    assert (saved["momentum"], saved["muon_rows"]) == (0.9, 128)
 
 
 def test_more_seeds_and_variants_repeat_no_run_and_are_put_on_record(finished, copy):

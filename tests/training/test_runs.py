@@ -116,6 +116,26 @@ def test_fine_tuning_resumes_bit_for_bit(quick, tmp_path, accumulate):
     assert toys.same_tensors(load_file(whole.last), load_file(shuffledet.train(resume=quick["out"]).last))
 
 
+def test_a_run_saved_by_0_1_resumes_and_repeats_with_its_own_recipe(quick, tmp_path):
+    quick |= {"momentum": 0.9, "muon_rows": 128}
+    whole = load_file(toys.run(quick | {"out": tmp_path / "whole"}).last)
+    with pytest.raises(KeyboardInterrupt):
+        toys.run(quick, on_progress=lambda now: now.row and signal.raise_signal(signal.SIGINT))
+    config = quick["out"] / "config.yaml"
+    config.write_text(yaml.safe_dump(toys.as_in_0_1(yaml.safe_load(config.read_text()))))
+    assert toys.same_tensors(whole, load_file(shuffledet.train(resume=quick["out"]).last))
+    assert toys.same_tensors(whole, load_file(shuffledet.train(cfg=config, out=tmp_path / "again").last))
+
+
+def test_the_peers_recipe_file_trains(quick):
+    result = shuffledet.train(cfg=Path(__file__).parents[2] / "configs/ultralytics.yaml", **quick)
+    saved = yaml.safe_load((result.out / "config.yaml").read_text())
+    assert (saved["optimizer"], saved["batch"] * saved["accumulate"], saved["start_size"]) == ("adamw", 64, 1)
+    assert not toys.same_tensors(
+        load_file(result.last), load_file(toys.run(quick | {"epochs": 0, "out": result.out / "start"}).last)
+    )
+
+
 def test_resume_refuses_other_settings_and_changed_labels(quick, blobs, tmp_path):
     data = shutil.copytree(blobs.parent, tmp_path / "data")
     toys.run(quick | {"data": data})

@@ -26,10 +26,10 @@ def test_adamw_matches_torch():
     torch.manual_seed(0)
     ours = nn.Sequential(nn.Conv2d(3, 5, 3), nn.BatchNorm2d(5)).to(memory_format=torch.channels_last)
     theirs = copy.deepcopy(ours)
-    optimizer = Optimizer(ours, muon=False, weight_decay=0.1)
+    optimizer = Optimizer(ours, Settings(optimizer="adamw", momentum=0.8, weight_decay=0.1))
     weight, *others = theirs.parameters()
     groups = [{"params": [weight], "weight_decay": 0.1}, {"params": others, "weight_decay": 0}]
-    reference = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.99))
+    reference = torch.optim.AdamW(groups, lr=0.01, betas=(0.8, 0.99))
     for _ in range(5):
         for slot, parameter in zip(optimizer.gradients, theirs.parameters(), strict=True):
             parameter.grad = slot.copy_(0.1 * torch.randn_like(slot)).clone()
@@ -43,7 +43,8 @@ def test_muon_moves_each_convolution_against_its_own_orthogonalised_gradient():
     network = nn.Sequential(*(nn.Conv2d(3, n, 3, bias=False) for n in (6, 9, 6))).to(
         memory_format=torch.channels_last
     )
-    before, optimizer = copy.deepcopy(network.state_dict()), Optimizer(network, True, 0, {"0.weight"})
+    before = copy.deepcopy(network.state_dict())
+    optimizer = Optimizer(network, Settings(momentum=0.9, weight_decay=0), {"0.weight"})
     gradients = {n: g.normal_(0, 0.1).clone() for n, g in optimizer.layout.views(optimizer.gradient).items()}
     optimizer.step(torch.tensor(0.1))
     for name, weight in network.state_dict().items():

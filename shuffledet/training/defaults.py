@@ -1,0 +1,60 @@
+"""The settings that are left open are chosen here, from the dataset and the length of the run."""
+
+import math
+import os
+from typing import Any
+
+import numpy as np
+
+from shuffledet.config import Settings
+from shuffledet.data.dataset import mirror_pairs
+from shuffledet.notes import log
+from shuffledet.structures import Dataset
+
+DEFAULT_STEPS = 3000  # from scratch; fine-tuning takes a third
+
+
+def choose_defaults(settings: Settings, dataset: Dataset, pretrained: bool) -> dict[str, Any]:
+    """A value for each setting of the recipe that is None."""
+    images, val_images = len(dataset.splits["train"]), len(dataset.splits["val"])
+    batch = settings.batch or (8 if images < 2000 else 16)  # a small set needs steps more than big batches
+    steps = DEFAULT_STEPS // 3 if pretrained else DEFAULT_STEPS
+    epochs = settings.epochs
+    if epochs is None:
+        epochs = int(np.clip(round(steps * batch / images), 20 if pretrained else 50, 300))
+    updates = max(epochs * math.ceil(images / batch) // settings.accumulate, 1)
+    sided = mirror_pairs(dataset.names)
+    if sided and settings.mirror is None:
+        log.info(f"mirroring is off, since it would falsify {', '.join(sided)}; --set mirror=0.5 turns it on")
+    defaults = {
+        "batch": batch,
+        "epochs": epochs,
+        **optimizer_defaults(updates, pretrained, settings.optimizer),
+        "fresh_lr_factor": 4.0 if pretrained else 1.0,
+        "start_size": 1.0 if pretrained else 0.5,
+        "mirror": 0.0 if sided else 0.5,
+        "val_every": max(round(10 * val_images / images), 1),  # about a twentieth of the time
+        "workers": min(os.cpu_count() or 1, 16),
+    }
+    return {key: value for key, value in defaults.items() if getattr(settings, key) is None}
+
+
+def optimizer_defaults(updates: int, pretrained: bool, optimizer: str) -> dict[str, float]:
+    momentum, weight_decay = 0.9, 0.02
+    if pretrained:
+        # Steps add up like a random walk, so the square root keeps the weights about as near their start
+        # for any length.
+        lr = np.clip(0.003 * (1000 / updates) ** 0.5, 0.001, 0.01)
+    else:
+        # A short run must take long strides, and soon leaves its old gradients behind. A long one can afford
+        # less noise.
+        lr = np.clip(0.025 * (500 / updates) ** 0.25, 0.005, 0.03)
+        if optimizer == "muon":
+            momentum = 1 - np.clip(0.27 * (500 / updates) ** 0.4, 0.05, 0.3)
+            # At the peak rate, the weights forget their past in about a quarter of the run.
+            weight_decay = np.clip(4 / (lr * updates), 0.02, 0.15)
+    return {
+        "lr": round(float(lr if optimizer == "muon" else lr / 4), 5),
+        "momentum": round(float(momentum), 3),
+        "weight_decay": round(float(weight_decay), 3),
+    }
