@@ -7,8 +7,8 @@ from functools import cache
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
-from pycocotools import mask as coco_mask
 
+from shuffledet.data.masks import decode_tight
 from shuffledet.structures import Rle
 
 Colour = tuple[int, int, int]
@@ -55,10 +55,10 @@ def draw(
 
 
 def _tint(picture: Image.Image, rle: Rle, colour: Colour) -> None:
-    x, y, width, height = (int(value) for value in coco_mask.toBbox(rle))
-    if not width:
+    x, y, pixels = decode_tight(rle)
+    if not pixels.size:
         return
-    pixels = coco_mask.decode(rle)[y : y + height, x : x + width]
+    height, width = pixels.shape
     stencil = Image.fromarray(pixels * np.uint8(MASK_OPACITY))
     across, down = picture.width / rle["size"][1], picture.height / rle["size"][0]
     size = max(1, round(width * across)), max(1, round(height * down))

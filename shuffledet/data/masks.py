@@ -45,6 +45,17 @@ def decode(rle: Rle) -> np.ndarray:
     return np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(width, height).T
 
 
+def decode_tight(rle: Rle) -> tuple[int, int, np.ndarray]:
+    """The left and top of the mask's own box, and the booleans in it. A photo's other pixels cost nothing."""
+    height = rle["size"][0]
+    left, top, columns, rows = (int(side) for side in coco_mask.toBbox(rle))
+    ends = run_lengths(rle["counts"]).cumsum()
+    column, row = np.divmod(ends - left * height, height)
+    ends = (column * rows + (row - top).clip(0, rows)).clip(0, columns * rows)
+    inside = np.repeat(np.arange(len(ends)) % 2 == 1, np.diff(ends, prepend=0))
+    return left, top, inside.reshape(columns, rows).T
+
+
 def run_lengths(counts: str) -> np.ndarray:
     """Unpack COCO's compressed counts. Unlike pycocotools, this is safe on a damaged string."""
     codes = np.frombuffer(counts.encode(), np.uint8).astype(np.int64) - 48

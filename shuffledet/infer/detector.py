@@ -60,14 +60,12 @@ class Detector:
         max_det: int = Filter.max_det,
     ) -> Prediction:
         """Find the objects in a path, a Pillow image or an RGB array."""
-        return self.find(
-            image, self.pick_imgsz(imgsz), Filter(conf, iou, max_det, self.pick_classes(classes))
-        )
-
-    def find(self, image: Source, imgsz: int, keep: Filter) -> Prediction:
-        picture = load_picture(image, imgsz)
-        (found,) = self.detect([picture], keep)
+        keep = Filter(conf, iou, max_det, self.pick_classes(classes))
         file = str(image) if isinstance(image, str | Path) else None
+        return self.find(load_picture(image, self.pick_imgsz(imgsz)), keep, file)
+
+    def find(self, picture: Picture, keep: Filter, file: str | None = None) -> Prediction:
+        (found,) = self.detect([picture], keep)
         return Prediction.of(found, self.names, file, picture.width, picture.height)
 
     def pick_imgsz(self, imgsz: int | None) -> int:

@@ -48,7 +48,7 @@ class PackedConv(FusedConv):
 class JoinedPrototypes(nn.Module):
     def __init__(self, fused: Prototypes) -> None:
         super().__init__()
-        weight, self.bias = fused.refine.get_parameter("weight"), fused.refine.bias
+        weight, self.bias = fused.refine.get_parameter("weight"), fused.refine.get_parameter("bias")
         self.kernel = nn.Parameter(join_kernels(fused.upsample, weight.float()).to(weight.dtype))
         self.entry, self.exit = fused.entry, fused.exit
 

@@ -3,7 +3,9 @@
 import contourpy
 import numpy as np
 
-from shuffledet.infer.prediction import Detection, Prediction
+from shuffledet.data.masks import decode_tight
+from shuffledet.infer.prediction import Prediction
+from shuffledet.structures import Rle
 
 
 def label_text(prediction: Prediction) -> str:
@@ -12,23 +14,22 @@ def label_text(prediction: Prediction) -> str:
     for found in prediction.detections:
         corners = np.reshape(found.box, (2, 2))
         points = (
-            _outline(found)
+            _outline(found.segmentation)
             if found.segmentation
             else np.array([corners.mean(axis=0), corners[1] - corners[0]])
         )
         if len(points) and (corners[1] > corners[0]).all():
             lines.append(
-                " ".join([str(found.class_index), *(f"{value:.6f}" for value in (points / size).ravel())])
+                ("%d" + " %.6f" * points.size) % (found.class_index, *(points / size).ravel().tolist())
             )
     return "".join(f"{line}\n" for line in lines)
 
 
-def _outline(found: Detection) -> np.ndarray:
+def _outline(mask: Rle) -> np.ndarray:
     """(points, 2). The format has one polygon an object, so parts and holes are joined by cuts of no width."""
-    left, top, right, bottom = (round(value) for value in found.box)
-    inside = np.pad(np.asarray(found.mask)[top:bottom, left:right], 1)
+    left, top, inside = decode_tight(mask)
     path: list[np.ndarray] = []
-    for line in contourpy.contour_generator(z=inside).lines(0.5):
+    for line in contourpy.contour_generator(z=np.pad(inside, 1)).lines(0.5):
         ring = np.asarray(line)[:-1]
         turns = (np.roll(ring, 1, axis=0) + np.roll(ring, -1, axis=0) != 2 * ring).any(axis=1)
         ring = ring[turns]

@@ -2,16 +2,21 @@
 
 import glob
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from PIL import Image
 
 from shuffledet.data.images import IMAGE_SUFFIXES, find_images, image_ids, is_junk, read_image
+from shuffledet.data.letterbox import load_picture
 from shuffledet.drawing import draw
 from shuffledet.errors import InputError
 from shuffledet.files import user_path
@@ -21,6 +26,10 @@ from shuffledet.infer.prediction import Prediction
 from shuffledet.infer.video import VIDEO_SUFFIXES, read_frames, video_writer
 
 RESULTS = "predictions.json"
+THREADS = min(os.cpu_count() or 1, 4)  # each may hold a whole photo
+
+Item = TypeVar("Item")
+Done = TypeVar("Done")
 Sources = str | Path | Sequence[str | Path]
 
 
@@ -60,29 +69,61 @@ def stream(
     files = find_sources(source)
     detector = load(weights, **loading)
     keep = Filter(conf, iou, max_det, detector.pick_classes(classes))
-    run = partial(detector.find, imgsz=detector.pick_imgsz(imgsz), keep=keep)
-    stems, problems = image_ids(files), []
+    size, stems = detector.pick_imgsz(imgsz), dict(zip(files, image_ids(files), strict=True))
+    problems: list[str] = []
+
+    def find_in_images(images: Iterable[Path]) -> Iterator[tuple[Path, Prediction]]:
+        for file, picture in _begun_early(partial(load_picture, longest=size), images):
+            with _noting(problems):
+                yield file, detector.find(picture.result(), keep, str(file))
+
     with ExitStack() as stack:
         output = stack.enter_context(_Output(user_path(out), stems, detector, pictures)) if out else None
-        for file, stem in zip(files, stems, strict=True):
-            try:
-                if file.suffix.lower() in VIDEO_SUFFIXES:
-                    yield from _video(file, stem, run, output)
-                else:
-                    prediction = run(file)
-                    if output:
-                        output.add_image(file, stem, prediction)
-                    yield prediction
-            except InputError as error:
-                problems.append(str(error))
+        for are_videos, group in groupby(files, lambda file: file.suffix.lower() in VIDEO_SUFFIXES):
+            if are_videos:
+                for file in group:
+                    with _noting(problems):
+                        yield from _video(file, lambda x: detector.find(load_picture(x, size), keep), output)
+            elif output:
+                for (_, prediction), saved in _begun_early(
+                    lambda pair: output.save(*pair), find_in_images(group)
+                ):
+                    with _noting(problems):
+                        output.record(prediction)
+                        saved.result()
+                        yield prediction
+            else:
+                yield from (prediction for _, prediction in find_in_images(group))
     if problems:
         raise InputError("\n".join(list(dict.fromkeys(problems))[:20]))
 
 
-def _video(file: Path, stem: str, run: partial[Prediction], output: "_Output | None") -> Iterator[Prediction]:
+@contextmanager
+def _noting(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        problems.append(str(error))
+
+
+def _begun_early(work: Callable[[Item], Done], items: Iterable[Item]) -> Iterator[tuple[Item, Future[Done]]]:
+    """Each item with its work, begun on another thread a few items before. A large photo takes longer to
+    decode, and to draw and save, than the network takes."""
+    pending: deque[tuple[Item, Future[Done]]] = deque()
+    with ThreadPoolExecutor(THREADS) as pool:
+        for item in items:
+            pending.append((item, pool.submit(work, item)))
+            if len(pending) > THREADS:
+                yield pending.popleft()
+        yield from pending
+
+
+def _video(
+    file: Path, run: Callable[[Image.Image], Prediction], output: "_Output | None"
+) -> Iterator[Prediction]:
     with ExitStack() as stack:
         write = (
-            stack.enter_context(video_writer(output.path(f"{stem}.mp4")))
+            stack.enter_context(video_writer(output.path(f"{output.stems[file]}.mp4")))
             if output and output.pictures
             else None
         )
@@ -121,17 +162,18 @@ def find_sources(source: Sources) -> list[Path]:
 class _Output(ExitStack):
     """The output folder. The JSON is written as results come, so that none is held, and closed even after Ctrl-C."""
 
-    def __init__(self, folder: Path, stems: Sequence[str], detector: Detector, pictures: bool) -> None:
+    def __init__(self, folder: Path, stems: Mapping[Path, str], detector: Detector, pictures: bool) -> None:
         super().__init__()
         # The files in the way may be the sources themselves, or labels that someone has since corrected.
         names = [
             RESULTS,
             "classes.txt",
-            *(n for s in stems for n in (f"{s}.jpg", f"{s}.mp4", f"labels/{s}.txt")),
+            *(n for s in stems.values() for n in (f"{s}.jpg", f"{s}.mp4", f"labels/{s}.txt")),
         ]
         if taken := next((folder / name for name in names if (folder / name).exists()), None):
             raise InputError(f"{taken} already exists, and nothing is overwritten; choose another --out")
         self.folder, self.names, self.pictures, self._separator = folder, detector.names, pictures, ""
+        self.stems = stems
         self._json = self.enter_context(self.path(RESULTS).open("w", encoding="utf-8"))
         self._json.write('{"images": [')
         self.callback(self._json.write, "\n]}\n")
@@ -145,8 +187,8 @@ class _Output(ExitStack):
         self._json.write(f"{self._separator}\n{json.dumps(prediction.to_json())}")
         self._separator = ","
 
-    def add_image(self, file: Path, stem: str, prediction: Prediction) -> None:
-        self.record(prediction)
+    def save(self, file: Path, prediction: Prediction) -> None:
+        stem = self.stems[file]
         self.path(f"labels/{stem}.txt").write_text(label_text(prediction))
         if self.pictures:
             self.drawn(read_image(file)[0], prediction).save(self.path(f"{stem}.jpg"), quality=90)

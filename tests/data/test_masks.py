@@ -2,10 +2,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pycocotools import mask as coco_mask
 
 from shuffledet.data.labels import bounds
-from shuffledet.data.masks import box_bitmaps, decode, encode, to_rle
+from shuffledet.data.masks import box_bitmaps, decode, decode_tight, encode, to_rle
 from shuffledet.structures import Sample
 
 
@@ -51,3 +53,15 @@ def test_rle_bitmaps_keep_holes_and_parts_of_pixels():
     mask[2:4, 2:4] = False
     assert bitmap(encode(mask), (0, 0, 6, 6), 3).tolist() == [[255] * 3, [255, 0, 255], [255] * 3]
     assert bitmap(encode(mask), (1.75, 2, 3.75, 4), 2).tolist() == [[64, 0], [64, 0]]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.integers(0, 10**6), st.integers(1, 9), st.integers(1, 9), st.sampled_from([0, 0.1, 0.6, 1]))
+def test_a_tight_mask_is_the_whole_one_cropped(seed, height, width, share):
+    mask = np.random.default_rng(seed).random((height, width)) < share
+    left, top, inside = decode_tight(encode(mask))
+    rows, columns = mask.nonzero()
+    assert inside.sum() == mask.sum()
+    if mask.any():
+        assert (left, top) == (columns.min(), rows.min())
+        assert np.array_equal(inside, mask[top : rows.max() + 1, left : columns.max() + 1])
