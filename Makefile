@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark gpu-report
+.PHONY: demo test lint benchmark race-bccd race-aquarium race-pothole speeds gpu-report
 
 # Trains a segmenter on generated shapes. Each demo gets a new folder under runs/.
 demo: .venv/.base
@@ -16,15 +16,34 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# DATA holds the datasets that docs/performance.md names. The peer's runs take hours, and are kept.
-benchmark: .venv/.peer
-	$(if $(DATA),,$(error give DATA=FOLDER, which holds bccd, aquarium and pothole))
-	$(BIN)/python benchmarks/training.py $(DATA)/bccd
-	$(BIN)/python benchmarks/race.py $(DATA)/bccd --epochs 5 8 25
-	$(BIN)/python benchmarks/race.py $(DATA)/aquarium --epochs 15 25
-	$(BIN)/python benchmarks/race.py $(DATA)/pothole --model yolo11n-seg --epochs 15 25
-	$(BIN)/python benchmarks/inference.py benchmarks/scratch/runs/peer/weights/best.pt $(DATA)/pothole
-	$(BIN)/python benchmarks/scoring.py
+# DATA holds the datasets that docs/performance.md names. The peer's whole runs take hours, and are kept.
+# With PEER_WEIGHTS, a folder of its bccd-yolo11n.pt and pothole-yolo11n-seg.pt, they are left out: their scores
+# are those below, and their times are lower bounds.
+SCRATCH := $(or $(SHUFFLEDET_SCRATCH),benchmarks/scratch)
+WEIGHTS := $(or $(PEER_WEIGHTS),$(SCRATCH))
+RUN = $(if $(DATA),,$(error give DATA=FOLDER, which holds the datasets))$(BIN)/python benchmarks
+scores = $(if $(PEER_WEIGHTS),--peer-scores $(1))
+
+benchmark: race-bccd race-aquarium race-pothole speeds
+	$(RUN)/plot_races.py $(SCRATCH)/race.png
+
+race-bccd: .venv/.peer
+	$(RUN)/race.py $(DATA)/bccd --epochs 8 14 20 --long 40 $(call scores,0.5725 0.5903)
+
+race-aquarium: .venv/.peer
+	$(RUN)/race.py $(DATA)/aquarium --epochs 10 15 --long 75 $(call scores,0.1238 0.1121)
+
+race-pothole: .venv/.peer
+	$(RUN)/race.py $(DATA)/pothole --model yolo11n-seg --epochs 14 20 --long 50 $(call scores,0.2184 0.1712)
+
+speeds: .venv/.dev .venv/.peer
+	$(RUN)/training.py $(DATA)/bccd --images 32 --imgsz 320 640
+	$(RUN)/training.py $(DATA)/pothole --images 32 --imgsz 320 640 --model yolo11n-seg
+	$(RUN)/training.py $(DATA)/bccd --images 32 --imgsz 320 640 --model yolov8s
+	$(RUN)/inference.py $(WEIGHTS)/bccd-yolo11n.pt $(DATA)/bccd
+	$(RUN)/inference.py $(WEIGHTS)/pothole-yolo11n-seg.pt $(DATA)/pothole --skip coco,export,summary
+	$(RUN)/commands.py $(WEIGHTS)/pothole-yolo11n-seg.pt $(DATA)/coco-tiny
+	$(RUN)/scoring.py
 
 gpu-report: .venv/.dev .venv/.peer
 	$(if $(DATA),,$(error give DATA=FOLDER, which holds aquarium and pothole))

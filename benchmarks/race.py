@@ -54,7 +54,8 @@ def peer_result(options: argparse.Namespace, recipe: str, known_score: float | N
     settings = shared | RECIPES[recipe]
     if known_score is None:
         seconds = peer(f"YOLO('{options.model}.yaml').train(**{settings!r})").seconds
-        weights = shutil.copyfile(folder / "weights/best.pt", SCRATCH / f"{options.data.stem}-{recipe}.pt")
+        name = "-".join([options.data.stem, options.model] + [recipe] * (recipe != "default"))
+        weights = shutil.copyfile(folder / "weights/best.pt", SCRATCH / f"{name}.pt")
         peer(f"YOLO({str(weights)!r}).val(save_json=True, **{shared!r})")
         result = {"score": headline(score_peer(folder / "predictions.json", copy)), "seconds": seconds}
     else:
