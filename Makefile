@@ -18,7 +18,7 @@ lint: .venv/.dev
 
 # DATA holds the datasets that docs/performance.md names. The peer's whole runs take hours, and are kept.
 # With PEER_WEIGHTS, a folder of its bccd-yolo11n.pt and pothole-yolo11n-seg.pt, they are left out: their scores
-# are those below, and their times are lower bounds.
+# are those below, and their times are projected from two epochs.
 SCRATCH := $(or $(SHUFFLEDET_SCRATCH),benchmarks/scratch)
 WEIGHTS := $(or $(PEER_WEIGHTS),$(SCRATCH))
 RUN = $(if $(DATA),,$(error give DATA=FOLDER, which holds the datasets))$(BIN)/python benchmarks
@@ -34,10 +34,11 @@ race-aquarium: .venv/.peer
 	$(RUN)/race.py $(DATA)/aquarium --epochs 10 15 --long 75 $(call scores,0.1238 0.1121)
 
 race-pothole: .venv/.peer
-	$(RUN)/race.py $(DATA)/pothole --model yolo11n-seg --epochs 14 20 --long 50 $(call scores,0.2184 0.1712)
+	$(RUN)/race.py $(DATA)/pothole --model yolo11n-seg --epochs 14 20 --long 45 $(call scores,0.2184 0.1712)
 
 speeds: .venv/.dev .venv/.peer
-	$(RUN)/training.py $(DATA)/bccd --images 32 --imgsz 320 640
+	$(RUN)/training.py $(DATA)/bccd --images 96 --imgsz 320
+	$(RUN)/training.py $(DATA)/bccd --images 32 --imgsz 640
 	$(RUN)/training.py $(DATA)/pothole --images 32 --imgsz 320 640 --model yolo11n-seg
 	$(RUN)/training.py $(DATA)/bccd --images 32 --imgsz 320 640 --model yolov8s
 	$(RUN)/inference.py $(WEIGHTS)/bccd-yolo11n.pt $(DATA)/bccd

@@ -21,9 +21,8 @@ def draw(axes: Axes, race: dict) -> None:
         axes.plot([place[0]] * len(point["scores"]), point["scores"], "_", color=OURS, alpha=0.6)
         axes.annotate(point["epochs"], place, xytext=(7, -9), textcoords="offset points", color=OURS)
     for recipe, result in race["peers"].items():
-        label = f"Ultralytics, {recipe}" + " (its time is a lower bound)" * result["bound"]
-        marker = ">" if result["bound"] else "s"
-        axes.plot(result["seconds"] / 60, result["score"], marker, color=PEERS[recipe], label=label, ms=8)
+        label = f"Ultralytics, {recipe}" + " (time projected)" * result["projected"]
+        axes.plot(result["seconds"] / 60, result["score"], "s", color=PEERS[recipe], label=label, ms=8)
         axes.hlines(result["score"], 0, result["seconds"] / 60, PEERS[recipe], "dotted", linewidth=1)
     axes.margins(x=0.06, y=0.15)
     axes.set(title=race["title"], xlabel="minutes", xlim=0)

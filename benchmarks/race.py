@@ -6,8 +6,8 @@ Times are of whole commands. Our score is the mean over seeds at each of --epoch
 the peer's; --long is one more run, of one seed. The peer's results are kept in the scratch folder for as long as the
 machine and the versions stay the same.
 
-The peer's whole runs take hours. If their scores are known, --peer-scores stops each after two epochs, and takes a
-lower bound for its time: its start-up, and every epoch as quick as the quicker of those, with no validation at all.
+The peer's whole runs take hours. If their scores are known, --peer-scores stops each after two epochs, one with
+mosaic and one without, and projects a low time: its start-up, every epoch as quick as the quicker, and no validation.
 """
 
 import argparse
@@ -59,10 +59,12 @@ def peer_result(options: argparse.Namespace, recipe: str, known_score: float | N
         peer(f"YOLO({str(weights)!r}).val(save_json=True, **{shared!r})")
         result = {"score": headline(score_peer(folder / "predictions.json", copy)), "seconds": seconds}
     else:
-        start = peer_epochs(options.model, settings | {"val": False}, 2)
+        start = peer_epochs(
+            options.model, settings | {"val": False, "close_mosaic": settings["epochs"] - 1}, 2
+        )
         seconds = start.seconds - sum(start.answer) + settings["epochs"] * min(start.answer)
         result = {"score": known_score, "seconds": seconds}
-    result |= {"bound": known_score is not None}
+    result |= {"projected": known_score is not None}
     kept.write_text(json.dumps(result))
     return result
 
@@ -102,7 +104,7 @@ def main() -> None:
     for recipe, score in zip(RECIPES, options.peer_scores, strict=True):
         peers[recipe] = result = peer_result(options, recipe, score)
         print(
-            f"peer, {recipe}: {result['score']:.4f} in {'over ' * result['bound']}{result['seconds']:.0f} s",
+            f"peer, {recipe}: {result['score']:.4f} in {'a projected ' * result['projected']}{result['seconds']:.0f} s",
             flush=True,
         )
 
@@ -113,7 +115,9 @@ def main() -> None:
             break
     for recipe, result in peers.items():
         soonest = next((point["seconds"] for point in points if point["score"] >= result["score"]), None)
-        verdict = f"{result['seconds'] / soonest:.1f}× sooner" if soonest else "not reached"
+        verdict = (
+            f"{result['seconds'] / soonest:.1f}× sooner than its whole run" if soonest else "not reached"
+        )
         print(f"the {recipe} peer's score: {verdict}", flush=True)
     if options.long:
         points.append(our_result(options, options.long, 1))

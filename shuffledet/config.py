@@ -121,8 +121,9 @@ def read_config(file: str | Path) -> dict[str, Any]:
         return {"model": str(file)}
     for key in values.keys() & {*PATH_SETTINGS, "out", "plugin"}:
         values[key] = beside(file, key, values[key])
-    is_saved_run = upgraded(values).keys() >= Settings.model_fields.keys() - {"out"}
-    return upgraded(values) if is_saved_run else values
+    # A saved run or study spells out every setting that has a fixed default, so what it lacks is newer than it.
+    fixed = {key for key, field in Settings.model_fields.items() if field.default is not None}
+    return upgraded(values) if fixed - values.keys() == fixed & _FIXED_IN_0_1.keys() else values
 
 
 def beside(file: Path, key: str, value: Any) -> Any:

@@ -75,7 +75,10 @@ def stream(
     def find_in_images(images: Iterable[Path]) -> Iterator[tuple[Path, Prediction]]:
         for file, picture in _begun_early(partial(load_picture, longest=size), images):
             with _noting(problems):
-                yield file, detector.find(picture.result(), keep, str(file))
+                prediction = detector.find(picture.result(), keep, str(file))
+                if output:
+                    output.record(prediction)
+                yield file, prediction
 
     with ExitStack() as stack:
         output = stack.enter_context(_Output(user_path(out), stems, detector, pictures)) if out else None
@@ -89,7 +92,6 @@ def stream(
                     lambda pair: output.save(*pair), find_in_images(group)
                 ):
                     with _noting(problems):
-                        output.record(prediction)
                         saved.result()
                         yield prediction
             else:

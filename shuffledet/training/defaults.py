@@ -29,7 +29,7 @@ def choose_defaults(settings: Settings, dataset: Dataset, pretrained: bool) -> d
     defaults = {
         "batch": batch,
         "epochs": epochs,
-        **optimizer_defaults(updates, pretrained, settings.optimizer),
+        **optimizer_defaults(settings, updates, pretrained),
         "fresh_lr_factor": 4.0 if pretrained else 1.0,
         "start_size": 1.0 if pretrained else 0.5,
         "mirror": 0.0 if sided else 0.5,
@@ -39,8 +39,8 @@ def choose_defaults(settings: Settings, dataset: Dataset, pretrained: bool) -> d
     return {key: value for key, value in defaults.items() if getattr(settings, key) is None}
 
 
-def optimizer_defaults(updates: int, pretrained: bool, optimizer: str) -> dict[str, float]:
-    momentum, weight_decay = 0.9, 0.02
+def optimizer_defaults(settings: Settings, updates: int, pretrained: bool) -> dict[str, float]:
+    muon, momentum, weight_decay = settings.optimizer == "muon", 0.9, 0.02
     if pretrained:
         # Steps add up like a random walk, so the square root keeps the weights about as near their start
         # for any length.
@@ -49,12 +49,12 @@ def optimizer_defaults(updates: int, pretrained: bool, optimizer: str) -> dict[s
         # A short run must take long strides, and soon leaves its old gradients behind. A long one can afford
         # less noise.
         lr = np.clip(0.025 * (500 / updates) ** 0.25, 0.005, 0.03)
-        if optimizer == "muon":
+        if muon:
             momentum = 1 - np.clip(0.27 * (500 / updates) ** 0.4, 0.05, 0.3)
             # At the peak rate, the weights forget their past in about a quarter of the run.
-            weight_decay = np.clip(4 / (lr * updates), 0.02, 0.15)
+            weight_decay = np.clip(4 / ((settings.lr or lr) * updates), 0.02, 0.15)
     return {
-        "lr": round(float(lr if optimizer == "muon" else lr / 4), 5),
+        "lr": round(float(lr if muon else lr / 4), 5),
         "momentum": round(float(momentum), 3),
         "weight_decay": round(float(weight_decay), 3),
     }

@@ -77,7 +77,7 @@ class Step:
         if due:
             gradient.copy_(self.held)
             self.held.zero_()
-            finite &= self.optimizer.step(lr)
+            finite &= self.optimizer.step(lr * gradient.any())  # a group with no good batch moves nothing
         return finite
 
     def find_gradient(self, batch: Batch) -> Tensor:

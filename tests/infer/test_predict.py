@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import av
 import numpy as np
@@ -151,4 +152,14 @@ def test_results_so_far_survive_a_stop(trained, blobs, tmp_path):
     predictions = shuffledet.stream(trained.best, blobs.parent / "images/val", out=tmp_path)
     next(predictions)
     predictions.close()
-    assert len(json.loads((tmp_path / "predictions.json").read_text())["images"]) == 1
+    done = [
+        Path(image["file"]).stem
+        for image in json.loads((tmp_path / "predictions.json").read_text())["images"]
+    ]
+    assert 1 <= len(done) < 7 and done == sorted(file.stem for file in (tmp_path / "labels").iterdir())
+
+
+def test_a_folder_comes_in_order_with_each_images_own_result(trained, detector, blobs, tmp_path):
+    files = sorted((blobs.parent / "images/val").iterdir())
+    for file, found in zip(files, shuffledet.stream(trained.best, files, out=tmp_path), strict=True):
+        assert found == detector.predict(file) and (tmp_path / f"{file.stem}.jpg").exists()

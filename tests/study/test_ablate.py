@@ -8,6 +8,7 @@ import yaml
 
 import shuffledet
 from shuffledet import InputError
+from shuffledet.config import read_config
 from shuffledet.training.folder import locked
 from tests import toys
 
@@ -51,6 +52,10 @@ def test_a_study_saved_by_0_1_gives_its_recipe_to_new_runs(copy):
     (copy / "study.json").write_text(json.dumps(study))
     for config in copy.glob("runs/*/*/config.yaml"):
         config.write_text(yaml.safe_dump(toys.as_in_0_1(yaml.safe_load(config.read_text()))))
+    config = copy / "study.yaml"
+    assert "momentum" not in read_config(config)
+    config.write_text(yaml.safe_dump(toys.as_in_0_1(yaml.safe_load(config.read_text()))))
+    assert [read_config(config)[key] for key in ("momentum", "muon_rows")] == [0.9, 128]
     assert len(shuffledet.ablate(out=copy, attention="eca@p3").variants) == 3
     saved = yaml.safe_load((copy / "runs/eca-p3/seed-0/config.yaml").read_text())
     assert (saved["momentum"], saved["muon_rows"]) == (0.9, 128)

@@ -73,14 +73,15 @@ def test_half_precision_follows_fp32(quick, precision):
     assert torch.cosine_similarity(rough.optimizer.gradient, exact.optimizer.gradient, dim=0) > 0.8
 
 
-def test_a_non_finite_step_changes_nothing(quick):
-    loop = toys.loop(quick)
-    loop.take_step(0, *loop.plan_step(0))
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_non_finite_step_changes_nothing(quick, accumulate):
+    loop = toys.loop(quick | {"accumulate": accumulate})
+    loop.take_step(1, *loop.plan_step(0))  # odd steps update, with either setting
     step, (plan, shape) = loop.step, loop.plan_step(1)
     before = step.optimizer.weights.clone(), step.statistics.clone()
-    loop.take_step(1, plan._replace(colours=plan.colours * torch.nan), shape)
+    loop.take_step(3, plan._replace(colours=plan.colours * torch.nan), shape)
     assert all(map(torch.equal, before, (step.optimizer.weights, step.statistics))) and step.failures == 1
-    loop.take_step(2, plan, shape)
+    loop.take_step(5, plan, shape)
     assert step.failures == 0 and not torch.equal(before[0], step.optimizer.weights)
     assert all(t.isfinite().all() for t in [*step.state().values(), *step.average.state_dict().values()])
 
