@@ -34,7 +34,7 @@ race-aquarium: .venv/.peer
 	$(RUN)/race.py $(DATA)/aquarium --epochs 10 15 --long 54 $(call scores,0.1238 0.1121)
 
 race-pothole: .venv/.peer
-	$(RUN)/race.py $(DATA)/pothole --model yolo11n-seg --epochs 14 20 --long 45 $(call scores,0.2184 0.1712)
+	$(RUN)/race.py $(DATA)/pothole --model yolo11n-seg --epochs 14 16 20 --long 60 $(call scores,0.2184 0.1712)
 
 speeds: .venv/.dev .venv/.peer
 	$(RUN)/training.py $(DATA)/bccd --images 96 --epochs 1
