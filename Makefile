@@ -37,10 +37,12 @@ race-pothole: .venv/.peer
 	$(RUN)/race.py $(DATA)/pothole --model yolo11n-seg --epochs 14 16 20 --long 60 $(call scores,0.2184 0.1712)
 
 speeds: .venv/.dev .venv/.peer
-	$(RUN)/training.py $(DATA)/bccd --images 96 --epochs 1
-	$(RUN)/training.py $(DATA)/bccd --images 32 --epochs 1 --imgsz 640
-	$(RUN)/training.py $(DATA)/pothole --images 32 --epochs 1 --imgsz 320 640 --model yolo11n-seg
-	$(RUN)/training.py $(DATA)/bccd --images 32 --epochs 1 --imgsz 320 640 --model yolov8s
+	$(RUN)/training.py $(DATA)/bccd --images 96
+	$(RUN)/training.py $(DATA)/bccd --images 32 --model yolov8s
+	$(RUN)/training.py $(DATA)/pothole --images 32 --model yolo11n-seg
+	$(RUN)/training.py $(DATA)/bccd --images 16 --imgsz 640
+	$(RUN)/training.py $(DATA)/bccd --images 16 --imgsz 640 --model yolov8s
+	$(RUN)/training.py $(DATA)/pothole --images 16 --imgsz 640 --model yolo11n-seg
 	$(RUN)/inference.py $(WEIGHTS)/bccd-yolo11n.pt $(DATA)/bccd --skip coco
 	$(RUN)/inference.py $(WEIGHTS)/pothole-yolo11n-seg.pt $(DATA)/pothole --skip coco,export,summary
 	$(RUN)/commands.py $(WEIGHTS)/pothole-yolo11n-seg.pt $(DATA)/coco-tiny

@@ -42,14 +42,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("weights", type=lambda path: Path(path).resolve())
     parser.add_argument("data", type=lambda path: Path(path).resolve())
-    parser.add_argument("--only", default="", help="the commands whose names begin with this")
+    parser.add_argument("--only", nargs="+", metavar="COMMAND")
     options = parser.parse_args()
     weights, large = options.weights, enlarged(yolo_copy(options.data, 24))
     small = yolo_copy(options.data, 8)
     out = fresh_folder("runs/commands")
 
     def clock(command: str, size: str, *arguments: object, **flags: object) -> float | None:
-        if not command.startswith(options.only):
+        if options.only and command not in options.only:
             return None
         result = ours(command, *arguments, **flags)
         print(f"{command:8} {size:6} {result.seconds:6.1f} s {result.megabytes:6,.0f} MB", flush=True)
@@ -75,7 +75,7 @@ def main() -> None:
         clock("train", size, model="yolo11n-seg", out=run, **short)
         clock("val", size, run, data=data, imgsz=320)
         clock("explain", size, run, source=min(photos[size].iterdir()), out=out / f"explain-{size}")
-        clock("export", size, run)
+        clock("export", size, weights, out=out / f"{size}.onnx", imgsz=320 if size == "small" else 1280)
         clock("ablate", size, seeds=2, out=study, **short)
         clock("compare", size, study)
 
