@@ -23,8 +23,13 @@ class Batch(NamedTuple):
 
 
 def render(plan: Plan, shape: Sequence[int]) -> Batch:
-    planes = warp(plan, shape).flatten(2)
-    images = (planes.mT @ (plan.colours.mT / 255)).clamp_(0, 1).unflatten(1, shape).permute(0, 3, 1, 2)
+    mixing = F.pad(plan.colours.mT / 255, (0, 0, 0, 1))  # the fourth byte counts for nothing
+    images = (
+        (warp(plan, shape).flatten(1, 2).float() @ mixing)
+        .clamp_(0, 1)
+        .unflatten(1, shape)
+        .permute(0, 3, 1, 2)
+    )
     masks = None
     if plan.bitmaps.shape[1]:
         first, last = plan.frames[:, None, :2], plan.frames[:, None, 2:]
@@ -42,7 +47,7 @@ def box_points(boxes: Tensor) -> Tensor:
 
 
 def warp(plan: Plan, shape: Sequence[int]) -> Tensor:
-    """(batch, 3, rows, columns) from 0 to 255: each pixel read, bilinearly, from the tile that it falls in."""
+    """(batch, rows, columns, 4) bytes, R, G, B and 0: each pixel read, bilinearly, from the tile that it falls in."""
     # The warp never rotates, so each axis is worked out alone, for all four tiles.
     left, column, across = _axis(plan, 0, shape[1])
     top, row, down = _axis(plan, 1, shape[0])
@@ -65,8 +70,7 @@ def warp(plan: Plan, shape: Sequence[int]) -> Tensor:
         _blend(read(plan.pixels, index), read(plan.pixels[1:], index), across)
         for index in (by_row(upper_row) + columns, by_row(upper_row + pitch) + columns)
     )
-    packed = _blend(upper, lower, by_row(down))
-    return torch.stack([packed & 255, (packed >> 8) & 255, packed >> 16], dim=1).float()
+    return _blend(upper, lower, by_row(down))[..., None].view(torch.uint8)
 
 
 def _axis(plan: Plan, axis: int, length: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -111,7 +111,8 @@ class C2f(nn.Module):
         return Bottleneck(width, width, shortcut, groups, expansion=1.0)
 
     def forward(self, x: Tensor) -> Tensor:
-        stages = list(self.entry(x).split([self.hidden, self.hidden], dim=1))
+        kept, chained = self.entry(x).split([self.hidden, self.hidden], dim=1)
+        stages = [kept, chained.clone()]  # a slice has gaps in memory, which slow all that reads it
         for block in self.blocks:
             stages.append(block(stages[-1]))
         return self.exit(torch.cat(stages, dim=1))

@@ -108,7 +108,8 @@ class Optimizer:
         )
         self.gradients = list(self.layout.views(self.gradient).values())
         self.steps = self.weights.new_zeros(())
-        self.memory, self.weight_decay = settings.momentum or 0, settings.weight_decay or 0
+        assert settings.momentum and settings.weight_decay is not None, "the defaults are not chosen yet"
+        self.memory, self.weight_decay = settings.momentum, settings.weight_decay
         self.muon = slice(0, sum(Layout.room(parameters[name]) for name in matrices))
         self.adam = slice(self.muon.stop, None)
 

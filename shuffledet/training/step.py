@@ -1,6 +1,7 @@
 """One training step, from a plan to the updated average. It never reads a value back from the device."""
 
 import copy
+import sys
 from collections.abc import Collection, Mapping, Sequence
 
 import torch
@@ -26,6 +27,10 @@ class Step:
         self.forward = torch.compile(network) if settings.compile else network
         self.optimizer = Optimizer(network, settings, set(fresh))
         weights = self.optimizer.weights
+        if weights.device.type == "cpu" and sys.platform == "linux" and not settings.compile:
+            from shuffledet.training.fused_norm import fuse_norms  # Numba is slow to import
+
+            fuse_norms(network)
         self.average_weights = self.optimizer.layout.adopt(self.average, torch.zeros_like(weights))
 
         state = network.state_dict()

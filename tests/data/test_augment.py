@@ -48,7 +48,7 @@ def test_the_warp_matches_grid_sample_tile_by_tile(samples, look, step):
     source = planner(samples)
     plan, (images, *_) = source.plan(step, look), source.images(step, look)
     y, x = torch.meshgrid(*(torch.arange(side) + 0.5 for side in look.shape), indexing="ij")
-    for slot, found in enumerate(warp(plan, look.shape)):
+    for slot, found in enumerate(warp(plan, look.shape).permute(0, 3, 1, 2)[:, :3]):
         tiles = (x >= plan.seams[slot, 0]) + 2 * (y >= plan.seams[slot, 1])
         for tile in tiles.unique():
             picture = load_picture(samples[images[slot, tile]].file, 80).pixels.permute(2, 0, 1)[None].float()
