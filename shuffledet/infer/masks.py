@@ -72,9 +72,8 @@ class _Axis:
 
 def _crossings(lines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The line, and the position along it, of each change of sign in (lines, cells) logits."""
-    padded = np.zeros(
-        (len(lines), lines.shape[1] + 2), np.float32
-    )  # so that every line starts and ends outside
+    # Padded, so that every line starts and ends outside.
+    padded = np.zeros((len(lines), lines.shape[1] + 2), np.float32)
     padded[:, 1:-1] = lines
     logits = padded.ravel()
     inside = logits > 0

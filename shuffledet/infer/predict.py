@@ -6,7 +6,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from PIL import Image
 
 from shuffledet.data.images import IMAGE_SUFFIXES, find_images, image_ids, is_junk, read_image
-from shuffledet.data.letterbox import load_picture
+from shuffledet.data.letterbox import Picture, Source, load_picture
 from shuffledet.drawing import draw
 from shuffledet.errors import InputError
 from shuffledet.files import user_path
@@ -30,6 +30,8 @@ THREADS = min(os.cpu_count() or 1, 4)  # each may hold a whole photo
 
 Item = TypeVar("Item")
 Done = TypeVar("Done")
+Read = Callable[[Source], Picture]
+Find = Callable[..., Prediction]
 Sources = str | Path | Sequence[str | Path]
 
 
@@ -70,32 +72,11 @@ def stream(
     detector = load(weights, **loading)
     keep = Filter(conf, iou, max_det, detector.pick_classes(classes))
     size, stems = detector.pick_imgsz(imgsz), dict(zip(files, image_ids(files), strict=True))
+    read, find = partial(load_picture, longest=size), partial(detector.find, keep=keep)
     problems: list[str] = []
-
-    def find_in_images(images: Iterable[Path]) -> Iterator[tuple[Path, Prediction]]:
-        for file, picture in _begun_early(partial(load_picture, longest=size), images):
-            with _noting(problems):
-                prediction = detector.find(picture.result(), keep, str(file))
-                if output:
-                    output.record(prediction)
-                yield file, prediction
-
-    with ExitStack() as stack:
-        output = stack.enter_context(_Output(user_path(out), stems, detector, pictures)) if out else None
+    with _Output(user_path(out), stems, detector, pictures) if out else nullcontext() as output:
         for are_videos, group in groupby(files, lambda file: file.suffix.lower() in VIDEO_SUFFIXES):
-            if are_videos:
-                for file in group:
-                    with _noting(problems):
-                        yield from _video(file, lambda x: detector.find(load_picture(x, size), keep), output)
-            elif output:
-                for (_, prediction), saved in _begun_early(
-                    lambda pair: output.save(*pair), find_in_images(group)
-                ):
-                    with _noting(problems):
-                        saved.result()
-                        yield prediction
-            else:
-                yield from (prediction for _, prediction in find_in_images(group))
+            yield from (_videos if are_videos else _images)(group, read, find, output, problems)
     if problems:
         raise InputError("\n".join(list(dict.fromkeys(problems))[:20]))
 
@@ -120,22 +101,38 @@ def _begun_early(work: Callable[[Item], Done], items: Iterable[Item]) -> Iterato
         yield from pending
 
 
-def _video(
-    file: Path, run: Callable[[Image.Image], Prediction], output: "_Output | None"
+def _images(
+    files: Iterable[Path], read: Read, find: Find, output: "_Output | None", problems: list[str]
 ) -> Iterator[Prediction]:
-    with ExitStack() as stack:
-        write = (
-            stack.enter_context(video_writer(output.path(f"{output.stems[file]}.mp4")))
-            if output and output.pictures
-            else None
-        )
-        for number, (image, seconds) in enumerate(read_frames(file)):
-            prediction = replace(run(image), file=str(file), frame=number)
-            if output:
-                output.record(prediction)
-                if write:
-                    write(output.drawn(image, prediction), seconds)
+    def found() -> Iterator[Prediction]:
+        for file, picture in _begun_early(read, files):
+            with _noting(problems):
+                prediction = find(picture.result(), file=str(file))
+                if output:
+                    output.record(prediction)
+                yield prediction
+
+    if not output:
+        yield from found()
+        return
+    for prediction, saved in _begun_early(output.save, found()):
+        with _noting(problems):
+            saved.result()
             yield prediction
+
+
+def _videos(
+    files: Iterable[Path], read: Read, find: Find, output: "_Output | None", problems: list[str]
+) -> Iterator[Prediction]:
+    for file in files:
+        with _noting(problems), output.video(file) if output else nullcontext() as write:
+            for number, (image, seconds) in enumerate(read_frames(file)):
+                prediction = replace(find(read(image), file=str(file)), frame=number)
+                if output:
+                    output.record(prediction)
+                    if write:
+                        write(output.drawn(image, prediction), seconds)
+                yield prediction
 
 
 def find_sources(source: Sources) -> list[Path]:
@@ -189,7 +186,11 @@ class _Output(ExitStack):
         self._json.write(f"{self._separator}\n{json.dumps(prediction.to_json())}")
         self._separator = ","
 
-    def save(self, file: Path, prediction: Prediction) -> None:
+    def video(self, file: Path) -> AbstractContextManager[Callable[[Image.Image, float], None] | None]:
+        return video_writer(self.path(f"{self.stems[file]}.mp4")) if self.pictures else nullcontext()
+
+    def save(self, prediction: Prediction) -> None:
+        file = Path(str(prediction.file))
         stem = self.stems[file]
         self.path(f"labels/{stem}.txt").write_text(label_text(prediction))
         if self.pictures:
