@@ -37,8 +37,10 @@ def pick_device(name: str | int = "auto") -> torch.device:
     return torch.device(kind, int(index or 0)) if kind == "cuda" else torch.device(kind)
 
 
-def pick_precision(name: str, device: torch.device) -> str:
-    """`auto` is bf16 where the hardware has instructions for it."""
+def pick_precision(name: str | None, device: torch.device) -> str:
+    """`auto` is bf16 where the hardware has instructions for it. None, `predict`'s default, is that on a CPU."""
+    if name is None:
+        name = "auto" if device.type == "cpu" else "fp32"
     if name == "auto":
         if device.type == "cuda":
             return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"

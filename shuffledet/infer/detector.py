@@ -147,7 +147,7 @@ def load(
     weights: str | Path,
     *,
     device: str = "auto",
-    precision: str = "fp32",
+    precision: str | None = None,
     prompt: str | Sequence[str] = (),
     encoder: str | None = None,
     plugin: Sequence[str | Path] = (),

@@ -42,7 +42,8 @@ class PackedConv(FusedConv):
         if self.packed is None:
             self.packed = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *geometry, x.shape)
         finish = "swish" if self.activate else "none"
-        return torch.ops.mkldnn._convolution_pointwise(x, self.packed, self.bias, *geometry, finish, [], "")
+        convolve = torch.ops.mkldnn._convolution_pointwise.default
+        return convolve(x, self.packed, self.bias, *geometry, finish, [], "")
 
 
 class JoinedPrototypes(nn.Module):

@@ -34,8 +34,8 @@ def open_session(path: Path, device: str) -> Any:
 class OnnxEngine:
     device = torch.device("cpu")  # of the tensors that go in and come out
 
-    def __init__(self, path: Path, device: str, precision: str) -> None:
-        if precision not in ("fp32", "auto"):
+    def __init__(self, path: Path, device: str, precision: str | None) -> None:
+        if precision not in (None, "fp32", "auto"):
             raise InputError(
                 f"--precision {precision}: an ONNX file runs in the precision that it was saved in"
             )

@@ -99,15 +99,10 @@ def bench(
             }
             flags |= {"data": str(data or "shapes"), "device": device, "precision": precision}
             return training(gather_settings(None, flags), data_only=mode == "data")._replace(name=title)
-        number_format = pick_precision(precision or "fp32", chosen)
+        number_format = pick_precision(precision, chosen)
         if name.lower().endswith(".onnx") and not (variant or scale or nc):
-            return inference(
-                title,
-                load(name, device=str(chosen), precision=precision or "fp32"),
-                imgsz,
-                batch or 1,
-                "fp32",
-            )
+            detector = load(name, device=str(chosen), precision=precision)
+            return inference(title, detector, imgsz, batch or 1, "fp32")
         model = open_model(name, scale, nc, variant)
         if not is_weights(name):
             settle_norms(model.network)

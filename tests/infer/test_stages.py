@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from torchvision.ops import batched_nms
 
 from shuffledet.data.masks import decode, encode, to_rle
-from shuffledet.infer import engine
+from shuffledet.infer import engine, sparse
 from shuffledet.infer.label_files import label_text
 from shuffledet.infer.masks import encode_masks
 from shuffledet.infer.nms import suppress
@@ -34,7 +34,7 @@ def test_nms_matches_torchvision(seed, count, limit):
 @pytest.mark.parametrize("share", [0, 1])
 @pytest.mark.parametrize("passing", [0, 5, 200])
 def test_the_engine_matches_the_plain_network(monkeypatch, share, passing):
-    monkeypatch.setattr(engine, "SPARSE_SHARE", share)
+    monkeypatch.setattr(sparse, "SPARSE_SHARE", share)
     torch.manual_seed(0)
     network, images = toys.disturbed(toys.network(["Segment", ["nc", 8, 16]])), torch.rand(2, 3, 64, 96)
     with torch.no_grad():

@@ -1,0 +1,67 @@
+"""Runs a head's branches at a few cells of a map, and nowhere else."""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from shuffledet.infer.fuse import FusedConv
+
+SPARSE_SHARE = 0.12  # past this share of a level's cells, running a branch on the whole map is quicker
+_DOWN, _ACROSS = np.mgrid[-1:2, -1:2].reshape(2, 9)
+
+
+class Patches(NamedTuple):
+    """The nine cells round each of N cells; both are (N × 9,)."""
+
+    numbers: np.ndarray
+    off_map: np.ndarray
+
+
+class ChosenCells:
+    """Some cells of the map `x`, by their numbers: image by image, and row by row."""
+
+    def __init__(self, x: Tensor, numbers: Tensor) -> None:
+        self.x, self.numbers = x, numbers
+
+    def run(self, branch: Any) -> Tensor:
+        """`branch(x)` at the cells, as (N, channels) in fp32. It is two fused 3×3 Convs and a linear layer."""
+        first, second, linear = branch
+        if not len(self.numbers):
+            return self.x.new_zeros(0, linear.out_channels, dtype=torch.float32)
+        share = SPARSE_SHARE if self.x.dtype == torch.float32 else SPARSE_SHARE / 2
+        if self.x.device.type != "cpu" or len(self.numbers) > share * self.x[:, 0].numel():
+            return _cells(branch(self.x))[self.numbers].float()
+        # A bf16 product is compiled anew for each size, which takes longer than it saves.
+        with torch.autocast("cpu", enabled=False):
+            outer, inner = self._patches
+            hidden = _convolve(second, _convolve(first, _cells(self.x), outer), inner)
+            return F.linear(hidden, linear.weight.flatten(1), linear.bias)
+
+    @cached_property
+    def _patches(self) -> tuple[Patches, Patches]:
+        """What the first Conv reads of the map, and what the second reads of the first's results."""
+        around, off_map = self._neighbours(self.numbers.numpy())
+        needed, slots = np.unique(around, return_inverse=True)
+        return self._neighbours(needed), Patches(slots, off_map)
+
+    def _neighbours(self, numbers: np.ndarray) -> Patches:
+        rows, columns = self.x.shape[2:]
+        row, column = numbers[:, None] // columns % rows + _DOWN, numbers[:, None] % columns + _ACROSS
+        off_map = (row < 0) | (row >= rows) | (column < 0) | (column >= columns)
+        return Patches((numbers[:, None] + (_DOWN * columns + _ACROSS) * ~off_map).ravel(), off_map.ravel())
+
+
+def _cells(x: Tensor) -> Tensor:
+    return x.permute(0, 2, 3, 1).flatten(0, 2)
+
+
+def _convolve(conv: FusedConv, cells: Tensor, patches: Patches) -> Tensor:
+    """A 3×3 convolution is a linear layer on each patch."""
+    values = cells.index_select(0, torch.from_numpy(patches.numbers)).float()
+    values.numpy()[patches.off_map] = 0
+    weight = conv.weight.permute(0, 2, 3, 1).flatten(1).float()
+    return F.silu(F.linear(values.view(-1, weight.shape[1]), weight, conv.bias.float()), inplace=True)
