@@ -28,21 +28,21 @@ benchmark: race-bccd race-aquarium race-pothole speeds
 	$(RUN)/plot_races.py $(SCRATCH)/race.png
 
 race-bccd: .venv/.peer
-	$(RUN)/race.py $(DATA)/bccd --epochs 8 14 20 --long 40 $(call scores,0.5725 0.5903)
+	$(RUN)/race.py $(DATA)/bccd --epochs 8 14 20 --long 100 $(call scores,0.5725 0.5903)
 
 race-aquarium: .venv/.peer
-	$(RUN)/race.py $(DATA)/aquarium --epochs 10 15 --long 54 $(call scores,0.1238 0.1121)
+	$(RUN)/race.py $(DATA)/aquarium --epochs 10 15 --long 100 $(call scores,0.1238 0.1121)
 
 race-pothole: .venv/.peer
-	$(RUN)/race.py $(DATA)/pothole --model yolo11n-seg --epochs 14 16 20 --long 60 $(call scores,0.2184 0.1712)
+	$(RUN)/race.py $(DATA)/pothole --model yolo11n-seg --epochs 14 16 20 --long 100 $(call scores,0.2184 0.1712)
 
 speeds: .venv/.dev .venv/.peer
-	$(RUN)/training.py $(DATA)/bccd --images 96
-	$(RUN)/training.py $(DATA)/bccd --images 32 --model yolov8s
-	$(RUN)/training.py $(DATA)/pothole --images 32 --model yolo11n-seg
-	$(RUN)/training.py $(DATA)/bccd --images 16 --imgsz 640
-	$(RUN)/training.py $(DATA)/bccd --images 16 --imgsz 640 --model yolov8s
-	$(RUN)/training.py $(DATA)/pothole --images 16 --imgsz 640 --model yolo11n-seg
+	$(RUN)/training.py $(DATA)/bccd
+	$(RUN)/training.py $(DATA)/bccd --images 96 --model yolov8s
+	$(RUN)/training.py $(DATA)/pothole --images 160 --model yolo11n-seg
+	$(RUN)/training.py $(DATA)/bccd --images 48 --imgsz 640
+	$(RUN)/training.py $(DATA)/bccd --images 32 --imgsz 640 --model yolov8s
+	$(RUN)/training.py $(DATA)/pothole --images 32 --imgsz 640 --model yolo11n-seg
 	$(RUN)/inference.py $(WEIGHTS)/bccd-yolo11n.pt $(DATA)/bccd --skip coco
 	$(RUN)/inference.py $(WEIGHTS)/pothole-yolo11n-seg.pt $(DATA)/pothole --skip coco,export,summary
 	$(RUN)/commands.py $(WEIGHTS)/pothole-yolo11n-seg.pt $(DATA)/coco-tiny

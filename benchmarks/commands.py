@@ -1,18 +1,20 @@
-"""Every command, on a small and a large input that the defaults were not tuned to.
+"""Every command and its Python function, on a small and a large input that the defaults were not tuned to.
 
     python benchmarks/commands.py SEGMENTER.pt DATA [--only predict]
 
 The small input is the first 8 images of each split of DATA, or `yolo11n`. The large one is 24 of them enlarged to 12
 megapixels, a 1080p video of 60 frames, or `yolo11x`. `predict` also runs on the peer; both save pictures and labels.
+A function is timed in a new process, once it is imported.
 """
 
 import argparse
+import json
 import shutil
 from fractions import Fraction
 from pathlib import Path
 
 import av
-from common import SCRATCH, fresh_folder, ours, peer, yolo_copy
+from common import SCRATCH, fresh_folder, ours, peer, python, yolo_copy
 from PIL import Image
 
 CONFIDENCE = 0.05  # so that weights from other data still find several objects an image
@@ -38,6 +40,19 @@ def pan_over(photo: Path, path: Path) -> Path:
     return path
 
 
+def time_function(name: str, arguments: tuple, flags: dict) -> float:
+    if out := flags.get("out"):  # beside the command's
+        flags = flags | {"out": out.with_name(f"python-{out.name}")}
+    return python(f"""
+import json, time
+from shuffledet import {name}
+arguments, flags = json.loads({json.dumps([arguments, flags], default=str)!r})
+started = time.perf_counter()
+{name}(*arguments, **flags)
+print(time.perf_counter() - started)
+""").answer
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("weights", type=lambda path: Path(path).resolve())
@@ -48,15 +63,23 @@ def main() -> None:
     small = yolo_copy(options.data, 8)
     out = fresh_folder("runs/commands")
 
+    def wanted(command: str) -> bool:
+        return not options.only or command in options.only
+
     def clock(command: str, size: str, *arguments: object, **flags: object) -> float | None:
-        if options.only and command not in options.only:
+        if not wanted(command):
             return None
-        result = ours(command, *arguments, **flags)
-        print(f"{command:8} {size:6} {result.seconds:6.1f} s {result.megabytes:6,.0f} MB", flush=True)
+        result, call = ours(command, *arguments, **flags), time_function(command, arguments, flags)
+        print(
+            f"{command:8} {size:6} {result.seconds:6.1f} s {result.megabytes:6,.0f} MB; from Python {call:4.1f} s",
+            flush=True,
+        )
         return result.seconds
 
     photos = {"small": small.parent / "images/val", "large": large.parent / "images/val"}
-    sources = photos | {"video": pan_over(min(photos["large"].iterdir()), SCRATCH / "video.mp4")}
+    sources = dict(photos)
+    if wanted("predict"):
+        sources["video"] = pan_over(min(photos["large"].iterdir()), SCRATCH / "video.mp4")
     for size, source in sources.items():
         if own := clock("predict", size, weights, source, conf=CONFIDENCE, imgsz=640, out=out / size):
             settings = {"conf": CONFIDENCE, "imgsz": 640, "save": True, "save_txt": True, "project": str(out)}

@@ -3,14 +3,17 @@
     python benchmarks/inference.py WEIGHTS.pt DATA [--skip val,export,summary]
 
 `predict` goes from a JPEG's path to detections, at batch 1 and 640 px, in a warm process. The others are whole
-commands.
+commands. The tools take turns, and each figure is the median of --rounds. The peer has the quicker of its two layouts.
 """
 
 import argparse
 import shutil
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from statistics import median
 
-from common import SCRATCH, fresh_folder, headline, ours, peer, python, score_peer, yolo_copy
+from common import SCRATCH, Run, fresh_folder, headline, ours, peer, python, score_peer, yolo_copy
 
 TIME_PREDICT = """
 import json, statistics, time
@@ -23,60 +26,67 @@ print(json.dumps(statistics.median(times[3:])))
 """
 
 
-def report(name: str, theirs: float, own: float, note: str = "") -> None:
-    print(
-        f"{name:8} peer {theirs:8.3f} s   shuffledet {own:8.3f} s   {theirs / own:5.2f}×   {note}", flush=True
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("weights", type=Path)
     parser.add_argument("data", type=lambda path: Path(path).resolve())
     parser.add_argument("--imgsz", type=int, default=320, help="for val")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--skip", default="")
     options = parser.parse_args()
     copy = yolo_copy(options.data)
     weights = str(shutil.copyfile(options.weights, SCRATCH / "weights.pt"))  # both tools export beside it
 
+    def compare(name: str, own: Callable[[], float], *peers: Callable[[], float]) -> None:
+        rounds = [[clock() for clock in (own, *peers)] for _ in range(options.rounds)]
+        seconds, *others = map(median, zip(*rounds, strict=True))
+        print(
+            f"{name:14} peer {min(others):7.4f} s   shuffledet {seconds:7.4f} s   {min(others) / seconds:5.2f}×",
+            flush=True,
+        )
+
+    def our_val(**flags: object) -> Run:
+        return ours("val", weights, "--json", **{"data": copy, "imgsz": options.imgsz} | flags)
+
     files = f"files = {sorted(map(str, (copy.parent / 'images/val').iterdir()))[:40]!r}\n"
-    theirs = min(
-        peer(
-            f"{files}model = YOLO({weights!r})\n"
-            f"predict = lambda file: model.predict(file, imgsz=640, verbose=False, channels_last={channels_last})"
-            + TIME_PREDICT
-        ).answer
-        for channels_last in (False, True)
-    )
-    own = python(
-        f"{files}import shuffledet\nmodel = shuffledet.load({weights!r})\n"
-        "predict = lambda file: model.predict(file, imgsz=640)" + TIME_PREDICT
-    )
-    report("predict", theirs, own.answer)
+
+    def our_predict() -> float:
+        start = f"{files}import shuffledet\nmodel = shuffledet.load({weights!r})\n"
+        return python(f"{start}predict = lambda file: model.predict(file, imgsz=640){TIME_PREDICT}").answer
+
+    def peer_predict(channels_last: bool) -> float:
+        call = f"model.predict(file, imgsz=640, verbose=False, channels_last={channels_last})"
+        return peer(f"{files}model = YOLO({weights!r})\npredict = lambda file: {call}{TIME_PREDICT}").answer
+
+    compare("predict", our_predict, partial(peer_predict, False), partial(peer_predict, True))
+    for imgsz in (options.imgsz, 640):
+        exact, rough = (headline(our_val(imgsz=imgsz, precision=name).answer) for name in ("fp32", "auto"))
+        print(f"mAP at {imgsz} px: {exact:.4f} in fp32, and {rough:.4f} in predict's precision")
 
     if "val" not in options.skip:
         folder = fresh_folder("runs/val")
-        settings = {
-            "data": str(copy),
-            "imgsz": options.imgsz,
-            "plots": False,
-            "project": str(folder.parent),
-            "name": "val",
-        }
-        own = ours("val", weights, "--data", copy, "--imgsz", options.imgsz, "--json")
-        report(
-            "val", peer(f"YOLO({weights!r}).val(**{settings!r})").seconds, own.seconds, "the peer's own mAP"
-        )
+        settings = {"data": str(copy), "imgsz": options.imgsz, "plots": False, "project": str(folder.parent)}
+
+        def peer_val(**more: object) -> float:
+            return peer(f"YOLO({weights!r}).val(name='val', exist_ok=True, **{settings | more!r})").seconds
+
+        compare("val", lambda: our_val().seconds, peer_val, partial(peer_val, channels_last=True))
         if "coco" not in options.skip:
-            saved = peer(f"YOLO({weights!r}).val(save_json=True, exist_ok=True, **{settings!r})")
-            scores = headline(score_peer(folder / "predictions.json", copy)), headline(own.answer)
-            report("val", saved.seconds, own.seconds, "COCO results: mAP {:.4f} and {:.4f}".format(*scores))
+            compare("val, as COCO", lambda: our_val().seconds, partial(peer_val, save_json=True))
+            print(f"the peer's mAP: {headline(score_peer(folder / 'predictions.json', copy)):.4f}")
     if "export" not in options.skip:
-        theirs = peer(f"YOLO({weights!r}).export(format='onnx', simplify=False)").seconds
-        report("export", theirs, ours("export", weights, "--out", SCRATCH / "ours.onnx").seconds)
+        compare(
+            "export",
+            lambda: ours("export", weights, "--out", SCRATCH / "ours.onnx").seconds,
+            lambda: peer(f"YOLO({weights!r}).export(format='onnx', simplify=False)").seconds,
+        )
     if "summary" not in options.skip:
-        report("summary", peer("YOLO('yolo11x.yaml').info()").seconds, ours("summary", "yolo11x").seconds)
-        print(f"--help   {min(ours('--help').seconds for _ in range(5)):.3f} s")
+        compare(
+            "summary",
+            lambda: ours("summary", "yolo11x").seconds,
+            lambda: peer("YOLO('yolo11x.yaml').info()").seconds,
+        )
+        print(f"--help   {median(ours('--help').seconds for _ in range(5)):.3f} s")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ from threadpoolctl import ThreadpoolController
 
 from shuffledet.structures import Rle
 
+MAX_LOGIT = 1e6
+
 
 @cache
 def _blas() -> ThreadpoolController:
@@ -46,7 +48,8 @@ def encode_masks(
                 edges.append(np.zeros(0, int))
                 continue
             ys, xs = down.cells(top, bottom), across.cells(left, right)
-            column, position = _crossings(widen[left:right, xs] @ logits[ys, xs].T)
+            finite = np.fmin(np.fmax(logits[ys, xs], -MAX_LOGIT), MAX_LOGIT)  # a NaN counts as outside
+            column, position = _crossings(widen[left:right, xs] @ finite.T)
             row = np.minimum(np.maximum(down.first_pixel_past(position + ys.start), top), bottom)
             edges.append((left + column) * height + row)  # COCO numbers pixels column by column
     runs = [{"size": [height, width], "counts": counts} for counts in _run_lengths(edges, width * height)]
@@ -84,14 +87,16 @@ def _crossings(lines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _run_lengths(edges: Sequence[np.ndarray], pixels: int) -> list[np.ndarray]:
-    """COCO's counts for each mask, from the numbers of the pixels at which it switches on or off."""
+    """COCO's counts for each mask, from the rising numbers of the pixels at which it switches on or off."""
     starts = np.arange(len(edges)) * (pixels + 1)  # the masks are laid end to end, and handled together
-    switches, times = np.unique(
-        np.concatenate(edges) + starts.repeat(list(map(len, edges))), return_counts=True
-    )
-    # Two switches at one pixel cancel, and one after the last pixel changes nothing.
-    switches = switches[(times % 2 == 1) & (switches % (pixels + 1) < pixels)]
-    firsts = switches.searchsorted(starts)
-    bounds = np.insert(switches, firsts, starts)
-    ends = np.insert(switches, [*firsts[1:], len(switches)], starts + pixels)
-    return np.split(ends - bounds, (firsts + np.arange(len(edges)))[1:])
+    switches = np.concatenate([own + start for own, start in zip(edges, starts, strict=True)])
+    # Two switches at one pixel cancel: of equal neighbours the last stays, if their number is odd.
+    (lasts,) = np.diff(switches, append=-1).astype(bool).nonzero()
+    switches = switches[lasts[(np.diff(lasts, prepend=-1) & 1).astype(bool)]]
+    # One after the last pixel changes nothing.
+    firsts, stops = switches.searchsorted([starts, starts + pixels]).tolist()
+    runs = []
+    for start, first, stop in zip(starts.tolist(), firsts, stops, strict=True):
+        bounds = np.concatenate([[start], switches[first:stop], [start + pixels]])
+        runs.append(bounds[1:] - bounds[:-1])
+    return runs

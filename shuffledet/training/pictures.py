@@ -10,7 +10,7 @@ from PIL import Image
 from shuffledet.data.augment import MASK_POINTS, Batch
 from shuffledet.data.images import read_image
 from shuffledet.data.masks import encode, to_rle
-from shuffledet.drawing import draw, sheet
+from shuffledet.drawing import LARGEST_TILE, draw, sheet
 from shuffledet.files import atomic_write
 from shuffledet.metrics.scores import Evaluation
 from shuffledet.structures import Dataset, Detections, Rle
@@ -58,17 +58,19 @@ def draw_results(
     pictures, captions = [], []
     for index in np.unique(np.linspace(0, len(samples) - 1, _EXAMPLES).astype(int)):
         sample, found = samples[index], detections[index]
-        image, _ = read_image(sample.file)
+        image, _ = read_image(sample.file, LARGEST_TILE)
+        image.thumbnail((LARGEST_TILE, LARGEST_TILE))
+        zoom = image.width / sample.width
         outlines = sample.outlines if found.masks is not None else None
         truth = outlines and [
             outline and to_rle(outline, sample.width, sample.height) for outline in outlines
         ]
         shown = int((found.scores >= confidence).sum())
         pictures += [
-            draw(image, sample.boxes, sample.classes, names, masks=truth),  # type: ignore[arg-type]
+            draw(image, sample.boxes * zoom, sample.classes, names, masks=truth),  # type: ignore[arg-type]
             draw(
                 image,
-                found.boxes[:shown],
+                found.boxes[:shown] * zoom,
                 found.classes[:shown],
                 names,
                 found.scores[:shown],

@@ -6,13 +6,18 @@ import av
 import numpy as np
 import onnx
 import pytest
+import torch
 from PIL import Image
 
 import shuffledet
 from shuffledet import InputError
 from shuffledet.data.dataset import load_dataset
 from shuffledet.data.masks import decode, to_rle
+from shuffledet.hardware import pick_precision
+from shuffledet.infer.export import TOLERANCE
 from shuffledet.infer.video import read_frames
+from shuffledet.weights.checkpoint import Model, save_checkpoint
+from shuffledet.weights.loading import open_model
 from tests import toys
 
 
@@ -137,6 +142,36 @@ def test_an_export_that_differs_is_not_written(quick, tmp_path):
     with pytest.raises(shuffledet.RunError, match="differs from the original"):
         shuffledet.export(weights, plugin=plugin)
     assert not list(weights.parent.glob("*.onnx"))
+
+
+def test_weights_that_magnify_rounding_still_export(tmp_path):
+    torch.manual_seed(0)
+    network = open_model("yolo11n", nc=2).network.train()
+    for module in network.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0
+    with torch.no_grad():  # statistics from one small, dull batch, as after a first step
+        network(0.5 + 0.05 * torch.rand(2, 3, 64, 64))
+    save_checkpoint(weights := tmp_path / "a.safetensors", Model(network, ["a", "b"], 128))
+    assert shuffledet.export(weights).error > TOLERANCE
+
+
+def test_bf16_finds_what_fp32_finds(trained, blobs):
+    exact, rough = (shuffledet.load(trained.best, precision=name) for name in ("fp32", "bf16"))
+    for file in sorted((blobs.parent / "images/val").iterdir()):
+        wanted, found = exact.predict(file, conf=0.5), rough.predict(file, conf=0.5)
+        assert sorted(found.classes) == sorted(wanted.classes) != []
+        for box, mask in zip(wanted.boxes, wanted.masks, strict=True):
+            assert np.abs(found.boxes - box).max(axis=1).min() < 2
+            assert (found.masks != mask).sum(axis=(1, 2)).min() < 0.1 * mask.sum()
+
+
+@pytest.mark.parametrize(("native", "wanted"), [(True, "bf16"), (False, "fp32")])
+def test_only_a_cpu_with_bf16_predicts_in_it_by_default(trained, monkeypatch, native, wanted):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    assert shuffledet.load(trained.best, device="cpu").engine.precision == wanted
+    assert pick_precision(None, torch.device("cuda")) == "fp32"
 
 
 def test_val_and_export_never_replace_a_file_of_another_kind(trained, blobs, tmp_path):

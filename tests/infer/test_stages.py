@@ -83,6 +83,16 @@ def test_masks_match_at_any_zoom(seed, width, height):
         assert rle == encode(decode(rle))
 
 
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
+def test_a_prototype_that_is_not_finite_touches_only_its_own_neighbourhood(value):
+    prototypes = np.full((8, 8, 1), -1, "f")
+    prototypes[4:, 4:], prototypes[1, 1] = 1, value
+    (rle,) = encode_masks(
+        np.ones((1, 1), "f"), prototypes, np.array([[0.0, 0, 8, 8]]), (8, 8), (1, 1), (0, 0)
+    )
+    assert (decode(rle) == (prototypes[..., 0] > 0))[np.arange(8) != 2].all()
+
+
 def test_a_label_polygon_keeps_parts_and_holes():
     mask = np.zeros((60, 80), bool)
     mask[5:45, 5:45], mask[15:35, 15:35], mask[40:55, 60:75] = True, False, True
