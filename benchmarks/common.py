@@ -1,5 +1,6 @@
 """What the side-by-side scripts share. The peer, Ultralytics, only ever runs in a process of its own."""
 
+import compileall
 import json
 import os
 import shutil
@@ -13,11 +14,14 @@ from typing import Any, NamedTuple
 import matplotlib
 import numpy as np
 
+import shuffledet
 from shuffledet.data.dataset import load_dataset
 
 SCRATCH = Path(os.environ.get("SHUFFLEDET_SCRATCH", Path(__file__).parent / "scratch")).resolve()
 THREADS = int(os.environ.get("OMP_NUM_THREADS", os.cpu_count() or 1))
 SHUFFLEDET = [sys.executable, "-m", "shuffledet"]
+# pip has compiled the peer's modules, but does not compile an editable install's.
+compileall.compile_dir(shuffledet.__path__[0], quiet=1)
 
 # Left alone, the peer keeps one core free, which on a small machine would flatter every ratio.
 PEER_START = f"""
