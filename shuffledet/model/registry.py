@@ -107,6 +107,10 @@ def is_plugin(kind: type) -> bool:
     return kind.__module__.startswith(_PLUGIN_PREFIX)
 
 
+def plugins_have_run() -> bool:
+    return any(name.startswith(_PLUGIN_PREFIX) for name in list(sys.modules))
+
+
 def load_plugins(files: str | Path | Iterable[str | Path]) -> None:
     """Run each of the user's Python files, and register the modules that it defines under their names."""
     for file in map(user_path, [files] if isinstance(files, str | Path) else files):

@@ -31,6 +31,14 @@ def test_bad_input_is_one_line_and_status_2(arguments, cause):
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1) and cause in done.stderr
 
 
+def test_a_file_that_a_plug_in_leaves_open_is_not_lost(toy, tmp_path):
+    (tmp_path / "chatty.py").write_text(
+        "import torch\nlog = open('log.txt', 'w')\nlog.write('kept')\nclass Chatty(torch.nn.Identity): pass\n"
+    )
+    assert toys.command("summary", toy, "--plugin", "chatty.py", cwd=tmp_path).returncode == 0
+    assert (tmp_path / "log.txt").read_text() == "kept"
+
+
 def test_json_is_alone_on_stdout(trained, blobs, tmp_path):
     scores = json.loads(toys.command("val", trained.best, "--data", blobs, "--json").stdout)
     assert (scores["images"], scores["mask"]["map"]) == (7, pytest.approx(trained.mask.map))
