@@ -10,7 +10,7 @@ from torch import Tensor
 from shuffledet.data.letterbox import round_up
 from shuffledet.hardware import PRECISIONS, autocast
 from shuffledet.infer.fuse import FusedConv, PackedConv, can_pack, fuse
-from shuffledet.infer.sparse import ChosenCells
+from shuffledet.infer.sparse import ChosenCells, prototypes_under
 from shuffledet.model.heads import Segment, cell_grid, decode_boxes
 from shuffledet.weights.checkpoint import Model
 
@@ -22,7 +22,7 @@ class Proposals(NamedTuple):
     scores: Tensor  # (N, classes)
     boxes: Tensor  # (N, 4) on the canvas
     coefficients: Tensor | None  # (N, prototypes)
-    prototypes: Tensor | None  # (batch, prototypes, rows, columns)
+    prototypes: Tensor | None  # (batch, prototypes, rows, columns); away from the boxes, perhaps zeros
 
 
 class Engine(Protocol):
@@ -64,12 +64,13 @@ class TorchEngine:
                 for x, mask in zip(maps, confident, strict=True)
             ]
             side_logits = torch.cat(list(map(ChosenCells.run, levels, head.box_branches)))
-            if isinstance(head, Segment) and len(side_logits):
-                coefficients = torch.cat(list(map(ChosenCells.run, levels, head.coefficient_branches)))
-                prototypes = head.prototypes(maps[0]).float()
 
         owners, cells = _in_head_order(levels, sizes)
         boxes = decode_boxes(side_logits, _grid(images.shape[2:], tuple(head.strides), self.device)[cells])
+        if isinstance(head, Segment) and len(boxes):
+            with autocast(self.device, self.precision):
+                coefficients = torch.cat(list(map(ChosenCells.run, levels, head.coefficient_branches)))
+                prototypes = prototypes_under(boxes, head.prototypes, maps[0], head.strides[0])
         return Proposals(owners, scores[owners, cells], boxes, coefficients, prototypes)
 
 

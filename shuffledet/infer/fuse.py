@@ -1,6 +1,7 @@
 """Rewrites a network for inference: each Conv's norm is folded into its weights."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,16 +35,15 @@ class FusedConv(nn.Module):
 class PackedConv(FusedConv):
     """On x86, oneDNN can keep the weights in the order that it reads them, and apply SiLU before it writes."""
 
-    packed: Tensor | None = None
+    arguments: tuple[Any, ...] = ()  # gathered once, since a small map takes less time than finding them
 
     def forward(self, x: Tensor) -> Tensor:
-        geometry = (self.padding, self.stride, self.dilation, self.groups)
-        x = x.to(self.weight.dtype).contiguous(memory_format=torch.channels_last)
-        if self.packed is None:
-            self.packed = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *geometry, x.shape)
-        finish = "swish" if self.activate else "none"
-        convolve = torch.ops.mkldnn._convolution_pointwise.default
-        return convolve(x, self.packed, self.bias, *geometry, finish, [], "")
+        if not self.arguments:
+            geometry = (self.padding, self.stride, self.dilation, self.groups)
+            packed = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *geometry, x.shape)
+            self.arguments = (packed, self.bias.data, *geometry, "swish" if self.activate else "none", [], "")
+        x = x.to(self.arguments[0].dtype).contiguous(memory_format=torch.channels_last)
+        return torch.ops.mkldnn._convolution_pointwise.default(x, *self.arguments)
 
 
 class JoinedPrototypes(nn.Module):

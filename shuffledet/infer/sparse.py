@@ -1,5 +1,6 @@
-"""Runs a head's branches at a few cells of a map, and nowhere else."""
+"""Runs a head's branches on the few parts of a map where something was found, and nowhere else."""
 
+import math
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -8,9 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from shuffledet.data.letterbox import round_up
 from shuffledet.infer.fuse import FusedConv
 
 SPARSE_SHARE = 0.12  # past this share of a level's cells, running a branch on the whole map is quicker
+BAND_HEIGHTS = 6  # each is compiled when it is first met
+MARGIN = 2  # rows of a band that feel its edge, through two 3×3 Convs and a mask's resizing
 _DOWN, _ACROSS = np.mgrid[-1:2, -1:2].reshape(2, 9)
 
 
@@ -53,6 +57,19 @@ class ChosenCells:
         row, column = numbers[:, None] // columns % rows + _DOWN, numbers[:, None] % columns + _ACROSS
         off_map = (row < 0) | (row >= rows) | (column < 0) | (column >= columns)
         return Patches((numbers[:, None] + (_DOWN * columns + _ACROSS) * ~off_map).ravel(), off_map.ravel())
+
+
+def prototypes_under(boxes: Tensor, branch: Any, x: Tensor, stride: int) -> Tensor:
+    """`branch(x)` in fp32. For one image, it is worked out only in the band of rows that the boxes reach."""
+    images, _, rows, _ = x.shape
+    if images > 1 or x.device.type != "cpu":
+        return branch(x).float()
+    top, bottom = (boxes[:, 1::2] / stride).nan_to_num().clamp(0, rows).aminmax()
+    first, last = max(math.floor(top) - MARGIN, 0), math.ceil(bottom) + MARGIN
+    height = min(round_up(last - first, math.ceil(rows / BAND_HEIGHTS)), rows)
+    first = min(first, rows - height)
+    band = branch(x[:, :, first : first + height]).float()
+    return F.pad(band, (0, 0, 2 * first, 2 * (rows - first - height)))
 
 
 def _cells(x: Tensor) -> Tensor:

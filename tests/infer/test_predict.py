@@ -16,8 +16,6 @@ from shuffledet.data.masks import decode, to_rle
 from shuffledet.hardware import pick_precision
 from shuffledet.infer.export import TOLERANCE
 from shuffledet.infer.video import read_frames
-from shuffledet.weights.checkpoint import Model, save_checkpoint
-from shuffledet.weights.loading import open_model
 from tests import toys
 
 
@@ -144,16 +142,13 @@ def test_an_export_that_differs_is_not_written(quick, tmp_path):
     assert not list(weights.parent.glob("*.onnx"))
 
 
-def test_weights_that_magnify_rounding_still_export(tmp_path):
-    torch.manual_seed(0)
-    network = open_model("yolo11n", nc=2).network.train()
-    for module in network.modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            module.momentum = 1.0
-    with torch.no_grad():  # statistics from one small, dull batch, as after a first step
-        network(0.5 + 0.05 * torch.rand(2, 3, 64, 64))
-    save_checkpoint(weights := tmp_path / "a.safetensors", Model(network, ["a", "b"], 128))
-    assert shuffledet.export(weights).error > TOLERANCE
+def test_a_network_that_magnifies_rounding_still_exports(quick, tmp_path):
+    (plugin := tmp_path / "touchy.py").write_text(
+        "import torch\nclass Touchy(torch.nn.Module):\n"
+        "    def forward(self, x): return 50 * torch.sin(3e5 * x / x.abs().amax())\n"
+    )
+    weights = toys.run(quick | {"attention": "touchy", "plugin": plugin, "epochs": 0}).best
+    assert shuffledet.export(weights, plugin=plugin).error > TOLERANCE
 
 
 def test_bf16_finds_what_fp32_finds(trained, blobs):

@@ -12,7 +12,7 @@ from shuffledet.infer.label_files import label_text
 from shuffledet.infer.masks import encode_masks
 from shuffledet.infer.nms import suppress
 from shuffledet.infer.prediction import Detection, Prediction
-from shuffledet.model.heads import cell_grid, decode_boxes
+from shuffledet.model.heads import Prototypes, cell_grid, decode_boxes
 from shuffledet.weights.checkpoint import Model
 from tests import toys
 
@@ -50,6 +50,24 @@ def test_the_engine_matches_the_plain_network(monkeypatch, share, passing):
         rows = torch.cat([found.boxes, found.scores, found.coefficients], dim=1)
         assert (wanted[found.owners] - rows[:, None]).abs().amax(dim=2).amin(dim=1).max() < 1e-3
         torch.testing.assert_close(found.prototypes, output.prototypes, atol=1e-4, rtol=1e-4)
+
+
+@SEEDED
+@given(st.floats(-20, 340), st.floats(1, 200))
+def test_masks_from_a_band_of_the_prototypes_are_those_from_the_whole(top, height):
+    torch.manual_seed(0)
+    branch, x = toys.disturbed(Prototypes(4, 8, 4)).requires_grad_(False), 5 * torch.randn(1, 4, 40, 6)
+    boxes, coefficients = torch.tensor([[0, top, 48, top + height]]), torch.randn(1, 4)
+    band, whole = sparse.prototypes_under(boxes, branch, x, 8), branch(x)
+    assert (band == 0).any()
+
+    def mask(prototypes):
+        centred = (prototypes - whole.mean(dim=(2, 3), keepdim=True))[0].permute(1, 2, 0).numpy()
+        return encode_masks(
+            coefficients.numpy(), centred, boxes.numpy().clip(0, 320), (48, 320), (0.25, 0.25), (0, 0)
+        )
+
+    assert mask(band) == mask(whole)
 
 
 @SEEDED
