@@ -19,13 +19,14 @@ from shuffledet.infer.onnx_engine import open_session
 from shuffledet.model.heads import cell_grid, decode_boxes
 from shuffledet.model.network import Network
 from shuffledet.model.registry import load_plugins
+from shuffledet.notes import log
 from shuffledet.weights.checkpoint import PREPROCESSING, Model
 from shuffledet.weights.loading import load_weights, locate
 from shuffledet.weights.text import prompted
 
 OPSET = 18
 TOLERANCE = 2e-3  # of the largest value in each part of the output
-NUDGE = 3e-5
+NUDGE, MAX_SHAKE = 3e-5, 0.1
 _MARK = "exported by shuffledet"
 _AXES = {
     "images": {0: "batch", 2: "height", 3: "width"},
@@ -152,13 +153,18 @@ def _check(model: Model, path: Path, fixed: bool) -> float:
 
     wanted = parts(original(images))
 
-    def difference(outputs: Sequence[Any]) -> float:
+    def differences(outputs: Sequence[Any]) -> np.ndarray:
         pairs = zip(wanted, parts(outputs), strict=True)
-        return float(np.max([np.abs(a - b).max() / max(np.abs(a).max(), 1) for a, b in pairs if a.size]))
+        return np.array([np.abs(a - b).max() / max(np.abs(a).max(), 1) for a, b in pairs if a.size])
 
-    error = difference(open_session(path, "cpu").run(None, {"images": images.numpy()}))
-    # Barely trained weights can magnify rounding a thousandfold. No file can be closer to those than they are
-    # to themselves, on an image that differs only in its last digits.
-    if not (error <= TOLERANCE or error <= difference(original(images * (1 + NUDGE)))):
-        raise RunError(f"it differs from the original by {error:.2g}")
-    return error
+    errors = differences(open_session(path, "cpu").run(None, {"images": images.numpy()}))
+    if not (errors <= TOLERANCE).all():
+        # Barely trained weights can magnify rounding a thousandfold. No file can be closer to those than they
+        # are to themselves, on an image that differs by a hundredth of a grey level.
+        shake = differences(original(images * (1 + NUDGE)))
+        if not (errors <= shake.clip(TOLERANCE, MAX_SHAKE)).all():
+            raise RunError(f"it differs from the original by {errors.max():.2g}")
+        log.warning(
+            "these weights magnify rounding, so the file follows them only roughly; are they trained?"
+        )
+    return float(errors.max())

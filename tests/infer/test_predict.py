@@ -142,13 +142,23 @@ def test_an_export_that_differs_is_not_written(quick, tmp_path):
     assert not list(weights.parent.glob("*.onnx"))
 
 
-def test_a_network_that_magnifies_rounding_still_exports(quick, tmp_path):
-    (plugin := tmp_path / "touchy.py").write_text(
-        "import torch\nclass Touchy(torch.nn.Module):\n"
-        "    def forward(self, x): return 50 * torch.sin(3e5 * x / x.abs().amax())\n"
-    )
-    weights = toys.run(quick | {"attention": "touchy", "plugin": plugin, "epochs": 0}).best
-    assert shuffledet.export(weights, plugin=plugin).error > TOLERANCE
+def test_a_network_that_magnifies_rounding_exports_unless_it_is_chaotic(quick, tmp_path):
+    def export(gain):
+        (plugin := tmp_path / "touchy.py").write_text(
+            "import torch\nclass Touchy(torch.nn.Module):\n"
+            f"    def forward(self, x): return 500 * torch.sin({gain} * x / x.abs().amax())\n"
+        )
+        untrained = quick | {
+            "attention": "touchy",
+            "plugin": plugin,
+            "epochs": 0,
+            "out": tmp_path / str(gain),
+        }
+        return shuffledet.export(toys.run(untrained).best, plugin=plugin)
+
+    assert TOLERANCE < export(2e4).error < 0.1
+    with pytest.raises(shuffledet.RunError, match="differs from the original"):
+        export(1e9)
 
 
 def test_bf16_finds_what_fp32_finds(trained, blobs):
