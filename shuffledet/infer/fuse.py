@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from shuffledet.model.blocks import Conv, norm_as_line
-from shuffledet.model.heads import Prototypes, Segment, join_kernels, upsample_joined
+from shuffledet.model.heads import Prototypes, Segment, join_kernels, last_layers, upsample_joined
 from shuffledet.model.network import Network
 from shuffledet.model.text_head import YOLOEDetect
 
@@ -46,6 +46,19 @@ class PackedConv(FusedConv):
         return torch.ops.mkldnn._convolution_pointwise.default(x, *self.arguments)
 
 
+class ExactScores(nn.Module):
+    """A class branch's last layer, kept in fp32: with fewer digits, two classes would often tie."""
+
+    def __init__(self, layer: nn.Conv2d) -> None:
+        super().__init__()
+        self.weight, self.bias = layer.weight, layer.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            cells = x.permute(0, 2, 3, 1).float()
+            return F.linear(cells, self.weight.flatten(1), self.bias).permute(0, 3, 1, 2)
+
+
 class JoinedPrototypes(nn.Module):
     def __init__(self, fused: Prototypes) -> None:
         super().__init__()
@@ -74,6 +87,10 @@ def fuse(network: Network, kind: type[FusedConv] = FusedConv, dtype: torch.dtype
     network = copy.deepcopy(network, fused)
     if isinstance(network.head, YOLOEDetect):
         network.rows[-1] = network.head.folded()
+    if dtype != torch.float32:
+        branches = network.head.class_branches
+        for branch, layer in zip(branches, last_layers(branches), strict=True):
+            branch.add_module("2", ExactScores(layer))
     if isinstance(network.head, Segment) and kind is PackedConv:
         network.head.add_module("prototypes", JoinedPrototypes(network.head.prototypes))
     return network.eval().requires_grad_(False)

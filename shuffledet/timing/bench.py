@@ -85,6 +85,8 @@ def bench(
     variants: list[str | None] = [attention] if isinstance(attention, str) else list(attention or ())
     if not names:
         names, variants = ["yolo11n"], list(dict.fromkeys(["none", *(variants or ["shuffle"])]))
+    if any(name.lower().endswith(".onnx") for name in names):  # so that all run alike
+        precision = precision or "fp32"
 
     def workload(name: str, variant: str | None) -> Workload:
         title = name if variant in (None, "none") else f"{name}+{variant}"

@@ -12,7 +12,7 @@ from shuffledet.infer.label_files import label_text
 from shuffledet.infer.masks import encode_masks
 from shuffledet.infer.nms import suppress
 from shuffledet.infer.prediction import Detection, Prediction
-from shuffledet.model.heads import Prototypes, cell_grid, decode_boxes
+from shuffledet.model.heads import Prototypes, cell_grid, decode_boxes, last_layers
 from shuffledet.weights.checkpoint import Model
 from tests import toys
 
@@ -50,6 +50,15 @@ def test_the_engine_matches_the_plain_network(monkeypatch, share, passing):
         rows = torch.cat([found.boxes, found.scores, found.coefficients], dim=1)
         assert (wanted[found.owners] - rows[:, None]).abs().amax(dim=2).amin(dim=1).max() < 1e-3
         torch.testing.assert_close(found.prototypes, output.prototypes, atol=1e-4, rtol=1e-4)
+
+
+def test_in_bf16_classes_that_are_close_do_not_tie():
+    network = toys.disturbed(toys.network())
+    for layer in last_layers(network.head.class_branches):
+        layer.weight.data[1], layer.bias.data[1] = layer.weight.data[0], layer.bias.data[0] + 1e-3
+    rough = engine.TorchEngine(Model(network, ["a", "b"]), torch.device("cpu"), "bf16")
+    scores = rough.propose(torch.rand(1, 3, 64, 64), 0).scores
+    assert len(scores) == 84 and (scores[:, 1] > scores[:, 0]).all()
 
 
 @SEEDED
