@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from shuffledet.model.blocks import Conv
+from shuffledet.notes import log
 from shuffledet.training import kernels
 
 _PROCESS = os.getpid()  # Numba ends a forked child that uses its threads
@@ -18,11 +19,22 @@ _PROCESS = os.getpid()  # Numba ends a forked child that uses its threads
 
 def fuse_norms(network: nn.Module) -> None:
     """The network's tensors and their names stay as they are."""
-    if os.getpid() != _PROCESS or not _share_threads():
+    if os.getpid() != _PROCESS or vars(numba.config)["DISABLE_JIT"]:
+        return
+    if not _share_threads():
+        log.info("Numba finds no OpenMP here, so training is slower; on Debian or Ubuntu, install libgomp1")
         return
     for block in network.modules():
-        if isinstance(block, Conv) and block.activate:
+        if isinstance(block, Conv) and _is_ordinary(block):
             block.finish = partial(_finish, block.norm)  # type: ignore[method-assign]
+
+
+def _is_ordinary(block: Conv) -> bool:
+    """A plug-in may have changed its own."""
+    norm = block.norm
+    if not block.activate or type(block).finish is not Conv.finish or type(norm) is not nn.BatchNorm2d:
+        return False
+    return norm.affine and norm.track_running_stats and norm.momentum is not None
 
 
 def _share_threads() -> bool:

@@ -23,7 +23,7 @@ serial, parallel = njit(**_OPTIONS), njit(parallel=True, **_OPTIONS)
 
 
 def kept_on_disk(kernel: Any) -> Any:
-    with suppress(RuntimeError):  # no folder can be written, so every process compiles it
+    with suppress(RuntimeError, AttributeError):  # no folder can be written, or Numba is switched off
         kernel.enable_caching()
     return kernel
 

@@ -49,6 +49,34 @@ def test_it_matches_torch_in_fp64(dtype, tolerance, shape, mean, threads):
         assert (ours - wanted).abs().max() <= tolerance * wanted.abs().max()
 
 
+def test_sums_keep_their_digits_over_a_million_pixels():
+    torch.manual_seed(0)
+    x, dy = torch.randn(2, 4, 16, 512, 512)
+    plain, fused = both(16)
+    for ours, wanted in zip(outcome(fused, x, dy), outcome(plain, x.double(), dy.double()), strict=True):
+        assert (ours - wanted).abs().max() <= 2e-4 * wanted.abs().max()
+
+
+def test_a_step_uses_it_and_finds_the_plain_gradient(quick, monkeypatch):
+    def gradient():
+        loop = toys.loop(quick | {"precision": "fp32"})
+        loop.take_step(0, *loop.plan_step(0))
+        return loop.step.optimizer.gradient
+
+    fused = gradient()
+    monkeypatch.setattr(fused_norm, "fuse_norms", lambda _: None)
+    plain = gradient()
+    assert 0 < (fused - plain).norm() < 1e-3 * plain.norm()
+
+
+def test_a_block_with_another_norm_is_left_alone():
+    block = Conv(1, 8)
+    block.norm = torch.nn.GroupNorm(2, 8)
+    fused_norm.fuse_norms(block)
+    x = torch.randn(2, 8, 4, 4)
+    assert torch.equal(block.finish(x), torch.nn.functional.silu(block.norm(x)))
+
+
 def test_silu_is_right_far_from_zero():
     plain, fused = both(1)
     x = torch.linspace(-1, 1, 4001).view(1, 1, 1, -1)
