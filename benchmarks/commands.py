@@ -4,7 +4,7 @@
 
 The small input is the first 8 images of each split of DATA, or `yolo11n`. The large one is 24 of them enlarged to 12
 megapixels, a 1080p video of 60 frames, or `yolo11x`. `predict` also runs on the peer; both save pictures and labels.
-A function is timed in a new process, once it is imported.
+A function is timed in a new process, once it and torch are imported.
 """
 
 import argparse
@@ -44,7 +44,7 @@ def time_function(name: str, arguments: tuple, flags: dict) -> float:
     if out := flags.get("out"):  # beside the command's
         flags = flags | {"out": out.with_name(f"python-{out.name}")}
     return python(f"""
-import json, time
+import json, time, torch
 from shuffledet import {name}
 arguments, flags = json.loads({json.dumps([arguments, flags], default=str)!r})
 started = time.perf_counter()

@@ -19,7 +19,7 @@ from shuffledet.data.dataset import load_dataset
 
 SCRATCH = Path(os.environ.get("SHUFFLEDET_SCRATCH", Path(__file__).parent / "scratch")).resolve()
 THREADS = int(os.environ.get("OMP_NUM_THREADS", os.cpu_count() or 1))
-SHUFFLEDET = [sys.executable, "-m", "shuffledet"]
+SHUFFLEDET = Path(sys.executable).with_name("shuffledet")
 # pip has compiled the peer's modules, but does not compile an editable install's.
 compileall.compile_dir(shuffledet.__path__[0], quiet=1)
 
@@ -94,7 +94,7 @@ model.train(**{settings!r})
 
 
 def ours(*arguments: object, **flags: object) -> Run:
-    return run(*SHUFFLEDET, *arguments, *(f"--{name}={value}" for name, value in flags.items()))
+    return run(SHUFFLEDET, *arguments, *(f"--{name}={value}" for name, value in flags.items()))
 
 
 def fresh_folder(name: str) -> Path:

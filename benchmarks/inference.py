@@ -50,8 +50,8 @@ def main() -> None:
 
     files = f"files = {sorted(map(str, (copy.parent / 'images/val').iterdir()))[:40]!r}\n"
 
-    def our_predict() -> float:
-        start = f"{files}import shuffledet\nmodel = shuffledet.load({weights!r})\n"
+    def our_predict(precision: str | None = None) -> float:
+        start = f"{files}import shuffledet\nmodel = shuffledet.load({weights!r}, precision={precision!r})\n"
         return python(f"{start}predict = lambda file: model.predict(file, imgsz=640){TIME_PREDICT}").answer
 
     def peer_predict(channels_last: bool) -> float:
@@ -59,8 +59,11 @@ def main() -> None:
         return peer(f"{files}model = YOLO({weights!r})\npredict = lambda file: {call}{TIME_PREDICT}").answer
 
     compare("predict", our_predict, partial(peer_predict, False), partial(peer_predict, True))
+    print(f"{'in fp32':>14} {median(our_predict('fp32') for _ in range(options.rounds)):36.4f} s")
     for imgsz in (options.imgsz, 640):
-        exact, rough = (headline(our_val(imgsz=imgsz, precision=name).answer) for name in ("fp32", "auto"))
+        exact, rough = (
+            headline(our_val(imgsz=imgsz, precision=name, batch=1).answer) for name in ("fp32", "auto")
+        )
         print(f"mAP at {imgsz} px: {exact:.4f} in fp32, and {rough:.4f} in predict's precision")
 
     if "val" not in options.skip:
@@ -72,7 +75,8 @@ def main() -> None:
 
         compare("val", lambda: our_val().seconds, peer_val, partial(peer_val, channels_last=True))
         if "coco" not in options.skip:
-            compare("val, as COCO", lambda: our_val().seconds, partial(peer_val, save_json=True))
+            saving = (partial(peer_val, save_json=True, channels_last=layout) for layout in (False, True))
+            compare("val, as COCO", lambda: our_val(**{"save-json": folder / "ours.json"}).seconds, *saving)
             print(f"the peer's mAP: {headline(score_peer(folder / 'predictions.json', copy)):.4f}")
     if "export" not in options.skip:
         compare(

@@ -13,7 +13,7 @@ from shuffledet.model.network import Network
 from shuffledet.model.spec import parse_spec
 from shuffledet.training import train
 
-COMMAND = [sys.executable, "-m", "shuffledet"]
+COMMAND = [sys.executable, "-c", "from shuffledet.cli import program; program()"]
 COLOURS = {"red": (220, 40, 40), "green": (40, 200, 60)}
 BACKBONE = [
     [-1, 1, "Conv", [8, 3, 2]],

@@ -21,10 +21,6 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="shuffledet")
-    except SystemExit as stop:
-        if not stop.code:
-            _exit_at_once()
-        raise
     except InputError as error:
         complain(str(error))
         sys.exit(2)
@@ -36,17 +32,20 @@ def main() -> None:
         sys.exit(2 if isinstance(error, _WRONG_PATH) else 1)
 
 
-def _exit_at_once() -> None:
-    """Taking torch apart costs a fifth of a second, and all our files are closed by now. A plug-in's may not be,
-    and a profiler has yet to report."""
-    registry = sys.modules.get("shuffledet.model.registry")
-    if not registry or registry.plugins_have_run() or sys.getprofile() or sys.gettrace():
-        return
-    atexit._run_exitfuncs()
-    with suppress(OSError):  # the usual exit reports it
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(0)
+def program() -> None:
+    """The installed command. It ends without taking torch apart, which costs a fifth of a second: our files
+    are closed by then. A plug-in's may not be."""
+    try:
+        main()
+    except SystemExit as stop:
+        registry = sys.modules.get("shuffledet.model.registry")
+        if not stop.code and registry and not registry.plugins_have_run():
+            atexit._run_exitfuncs()
+            with suppress(OSError):  # the usual exit reports it
+                sys.stdout.flush()
+                sys.stderr.flush()
+                os._exit(0)
+        raise
 
 
 _WRONG_PATH = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError)
