@@ -38,11 +38,11 @@ race-pothole: .venv/.peer
 
 speeds: .venv/.dev .venv/.peer
 	$(RUN)/training.py $(DATA)/bccd
-	$(RUN)/training.py $(DATA)/bccd --images 96 --model yolov8s
-	$(RUN)/training.py $(DATA)/pothole --images 160 --model yolo11n-seg
-	$(RUN)/training.py $(DATA)/bccd --images 48 --imgsz 640
-	$(RUN)/training.py $(DATA)/bccd --images 32 --imgsz 640 --model yolov8s
-	$(RUN)/training.py $(DATA)/pothole --images 32 --imgsz 640 --model yolo11n-seg
+	$(RUN)/training.py $(DATA)/bccd --model yolov8s
+	$(RUN)/training.py $(DATA)/pothole --model yolo11n-seg
+	$(RUN)/training.py $(DATA)/bccd --images 48 --imgsz 640 --epochs 2 --rounds 1
+	$(RUN)/training.py $(DATA)/bccd --images 32 --imgsz 640 --epochs 2 --rounds 1 --model yolov8s
+	$(RUN)/training.py $(DATA)/pothole --images 32 --imgsz 640 --epochs 2 --rounds 1 --model yolo11n-seg
 	$(RUN)/inference.py $(WEIGHTS)/bccd-yolo11n.pt $(DATA)/bccd --skip coco
 	$(RUN)/inference.py $(WEIGHTS)/pothole-yolo11n-seg.pt $(DATA)/pothole --skip coco,export,summary
 	$(RUN)/commands.py $(WEIGHTS)/pothole-yolo11n-seg.pt $(DATA)/coco-tiny
