@@ -71,6 +71,11 @@ def onnx_agrees(weights: Path, image: Path) -> bool:
     code = f"found = YOLO({str(exported)!r}).predict({str(image)!r}, imgsz={export.imgsz})[0]\n"
     code += "print(json.dumps(found.boxes.data.tolist()))"
     theirs, own = np.reshape(peer(code).answer, (-1, 6)), shuffledet.load(exported).predict(image)
+    if not len(theirs) or not len(own.scores):
+        print(
+            f"  in {image.name}, the peer finds {len(theirs)} objects and we {len(own.scores)}: nothing to compare"
+        )
+        return False
     # The two resize differently, so only objects that are clear of the threshold must be found by both.
     distances = np.abs(theirs[:, None, :4] - own.boxes).max(axis=2) + 1e6 * (theirs[:, 5:] != own.classes)
     worst = max([*distances.min(axis=1)[theirs[:, 4] > 0.35], *distances.min(axis=0)[own.scores > 0.35]])
