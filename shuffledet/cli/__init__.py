@@ -11,7 +11,7 @@ from shuffledet.errors import InputError, RunError
 
 
 def main() -> None:
-    # Importing torch makes a million objects that live to the end. Searching them for cycles, then and at
+    # Importing torch makes a great many objects that live to the end. Searching them for cycles, then and at
     # exit, would add a third to a short command.
     gc.set_threshold(600_000)
     atexit.register(gc.freeze)

@@ -24,12 +24,8 @@ class Batch(NamedTuple):
 
 def render(plan: Plan, shape: Sequence[int]) -> Batch:
     mixing = F.pad(plan.colours.mT / 255, (0, 0, 0, 1))  # the fourth byte counts for nothing
-    images = (
-        (warp(plan, shape).flatten(1, 2).float() @ mixing)
-        .clamp_(0, 1)
-        .unflatten(1, shape)
-        .permute(0, 3, 1, 2)
-    )
+    pixels = warp(plan, shape).flatten(1, 2).float() @ mixing
+    images = pixels.clamp_(0, 1).unflatten(1, shape).permute(0, 3, 1, 2)
     masks = None
     if plan.bitmaps.shape[1]:
         first, last = plan.frames[:, None, :2], plan.frames[:, None, 2:]
@@ -47,7 +43,7 @@ def box_points(boxes: Tensor) -> Tensor:
 
 
 def warp(plan: Plan, shape: Sequence[int]) -> Tensor:
-    """(batch, rows, columns, 4) bytes, R, G, B and 0: each pixel read, bilinearly, from the tile that it falls in."""
+    """(batch, rows, columns, 4) bytes, RGB and a zero: each pixel read, bilinearly, from its tile."""
     # The warp never rotates, so each axis is worked out alone, for all four tiles.
     left, column, across = _axis(plan, 0, shape[1])
     top, row, down = _axis(plan, 1, shape[0])
