@@ -4,11 +4,12 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from shuffledet.errors import InputError, RunError, counted, suggest
 
@@ -63,6 +64,23 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     if precision == "fp32":
         return torch.autocast("cpu", enabled=False)
     return torch.autocast(device.type, PRECISIONS[precision], cache_enabled=False)
+
+
+def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """With one wait for a GPU, and one copy of each vector that several of them are views of."""
+    if not (devices := {x.device for x in tensors if x.is_cuda}):
+        return [x.cpu() for x in tensors]
+    vectors: dict[tuple[int, torch.dtype], Tensor] = {}
+    copies = []
+    for x in tensors:
+        storage = x.untyped_storage()
+        if (key := (storage.data_ptr(), x.dtype)) not in vectors:
+            whole = x.as_strided([storage.nbytes() // x.itemsize], [1], 0)
+            vectors[key] = whole.to("cpu", non_blocking=True)
+        copies.append(vectors[key].as_strided(x.shape, x.stride(), x.storage_offset()))
+    for device in devices:
+        torch.cuda.current_stream(device).synchronize()
+    return copies
 
 
 def describe(device: torch.device) -> str:

@@ -1,17 +1,20 @@
 """Runs a network in PyTorch."""
 
+import threading
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from shuffledet.data.batches.letterbox import round_up, to_input
 from shuffledet.engines import SCORING
-from shuffledet.fast import sparse
+from shuffledet.fast import graph, sparse
 from shuffledet.fast.exact import is_ours
 from shuffledet.fast.fuse import fuse
-from shuffledet.hardware import PRECISIONS, autocast, pick_precision
+from shuffledet.fast.heads import run_head
+from shuffledet.hardware import PRECISIONS, autocast, current, pick_precision
 from shuffledet.model.heads.detect import last_layers
-from shuffledet.model.heads.outputs import Proposals
+from shuffledet.model.heads.outputs import Dense, Proposals
 from shuffledet.model.heads.yoloe import YOLOEDetect
 from shuffledet.model.network import Network
 from shuffledet.weights.checkpoint import Model
@@ -25,7 +28,9 @@ class TorchEngine:
             precision = None if model.network.has_vit else "fp32"
         precision = pick_precision(precision, device)
         self.network = for_inference(model.network, device, PRECISIONS[precision])
-        self._sparse = sparse.suits(self.network.head)
+        self._sparse = device.type == "cpu" and sparse.suits(self.network.head)
+        self._captured = graph.CapturedCall[Dense]() if graph.suits(self.network, device) else None
+        self._turn = threading.Lock()  # a graph has one place for its input and one for its result
         self.names, self.imgsz, self.device, self.precision = model.names, model.imgsz, device, precision
         self.photo_side = model.photo_side
         self.stride, self.has_masks, self.pixels = self.network.stride, self.network.has_masks, model.pixels
@@ -34,16 +39,27 @@ class TorchEngine:
         return round_up(rows, self.stride), round_up(columns, self.stride)
 
     def prepare(self, canvas: Tensor) -> Tensor:
-        return to_input(canvas.to(self.device))
+        return to_input(canvas.to(self.device, non_blocking=True))
 
     @torch.inference_mode()
     def propose(self, images: Tensor, confidence: float) -> Proposals:
+        if self._sparse:
+            with autocast(self.device, self.precision):
+                return sparse.propose(
+                    self.network.head, self.network.features(images), images.shape[2:], confidence
+                )
+        if self._captured and not graph.is_watched(self.network):
+            with self._turn, current(self.device):
+                found = self._captured(self._dense, images).above(confidence)
+                return (
+                    found if found.prototypes is None else found._replace(prototypes=found.prototypes.clone())
+                )
+        return self._dense(images).above(confidence)
+
+    def _dense(self, images: Tensor) -> Dense:
         with autocast(self.device, self.precision):
-            maps = self.network.features(images)
-            if self._sparse:
-                return sparse.propose(self.network.head, maps, images.shape[2:], confidence)
-            output = self.network.head(maps)
-        return self.network.head.decode(output, images.shape[2:]).above(confidence)
+            output = run_head(self.network.head, self.network.features(images))
+        return self.network.head.decode(output, images.shape[2:])
 
 
 class ExactScores(nn.Module):

@@ -63,7 +63,7 @@ class ChosenCells:
         if not len(self.numbers):
             return self.x.new_zeros(0, linear.out_channels, dtype=torch.float32)
         share = SPARSE_SHARE if self.x.dtype == torch.float32 else SPARSE_SHARE / 2
-        if self.x.device.type != "cpu" or len(self.numbers) > share * self.x[:, 0].numel():
+        if len(self.numbers) > share * self.x[:, 0].numel():
             return _cells(branch(self.x))[self.numbers].float()
         # A bf16 product is compiled anew for each size, which takes longer than it saves.
         with torch.autocast("cpu", enabled=False):
@@ -88,7 +88,7 @@ class ChosenCells:
 def prototypes_under(boxes: Tensor, branch: Any, x: Tensor, stride: int) -> Tensor:
     """`branch(x)` in fp32. For one image, it is worked out only in the band of rows that the boxes reach."""
     images, _, rows, _ = x.shape
-    if images > 1 or x.device.type != "cpu":
+    if images > 1:
         return branch(x).float()
     top, bottom = (boxes[:, 1::2] / stride).nan_to_num().clamp(0, rows).aminmax()
     first, last = max(math.floor(top) - MARGIN, 0), math.ceil(bottom) + MARGIN

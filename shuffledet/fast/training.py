@@ -1,26 +1,34 @@
 """The shortcuts of a training step."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from shuffledet import fast
 from shuffledet.fast.exact import own_modules
+from shuffledet.fast.gpu_convs import GpuConvs
 from shuffledet.fast.prototypes import joined_forward
 from shuffledet.fast.transformer import speed_up_transformers
 from shuffledet.model.heads.segment import Prototypes
 
 
-def speed_up(
-    network: nn.Module, device: torch.device, compiled: bool
-) -> Callable[[], AbstractContextManager]:
-    """Change how the network computes, and not what. Returns the context to run it in."""
-    if device.type != "cpu" or not fast.enabled():
-        return nullcontext
+class Shortcuts(NamedTuple):
+    context: Callable[[], AbstractContextManager] = nullcontext  # of a forward and a backward pass
+    stand_ins: Mapping[Tensor, Tensor] = {}  # that get a parameter's gradient in its place
+
+
+def speed_up(network: nn.Module, weights: Tensor, dtype: torch.dtype, compiled: bool) -> Shortcuts:
+    """Change how the network computes, and not what. Its trained parameters are views of `weights`."""
+    if weights.is_cuda and fast.enabled() and not compiled:
+        convs = GpuConvs(network, weights, dtype)
+        return Shortcuts(convs.step, convs.stand_ins)
+    if not (weights.is_cpu and fast.enabled()):
+        return Shortcuts()
     modules = list(own_modules(network))
     context: Callable[[], AbstractContextManager] = nullcontext
     options = []
@@ -34,12 +42,14 @@ def speed_up(
     for module in modules:
         if isinstance(module, Prototypes):
             module.forward = partial(joined_forward, *module.children())  # type: ignore[method-assign,arg-type]
-    return context
+    return Shortcuts(context)
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     if fast.enabled() and hasattr(torch, "_foreach_copy_"):
-        torch._foreach_copy_(list(targets), list(sources))
+        for dtype in {source.dtype for source in sources}:  # a mixed list would be copied one by one
+            chosen = [index for index, source in enumerate(sources) if source.dtype == dtype]
+            torch._foreach_copy_([targets[i] for i in chosen], [sources[i] for i in chosen])
     else:
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)

@@ -26,7 +26,7 @@ from shuffledet.engines import Engine, format_module
 from shuffledet.engines.pytorch import TorchEngine
 from shuffledet.errors import InputError, shortened, suggest
 from shuffledet.fast.allocator import keep_freed_memory
-from shuffledet.hardware import pick_device
+from shuffledet.hardware import pick_device, to_host
 from shuffledet.infer.masks import encode_masks
 from shuffledet.infer.nms import Filter, select
 from shuffledet.infer.prediction import Prediction
@@ -174,7 +174,9 @@ class Detector:
         self, proposals: Proposals, pictures: Sequence[Picture], keep: Filter
     ) -> Iterator[Detections]:
         """In NumPy, whose small operations are quicker."""
-        owners, scores, boxes = (x.cpu().numpy() for x in proposals[:3])
+        owners, scores, boxes, *for_masks = (
+            x.numpy() for x in to_host([x for x in proposals if x is not None])
+        )
         passing = (scores > keep.conf) & np.isfinite(boxes).all(axis=1, keepdims=True)
         if not keep.multi_label:
             passing &= scores == scores.max(axis=1, keepdims=True)
@@ -188,10 +190,15 @@ class Detector:
             kept = select(boxes[cells], scores[cells, classes], classes, keep)
             cells, classes = cells[kept], classes[kept]
             found = Detections(boxes[cells], scores[cells, classes].astype(float), classes)
-            yield self._to_image(found, proposals, slot, cells, picture)
+            parts = (for_masks[0][cells], for_masks[1][slot]) if len(for_masks) == 2 else ()
+            yield self._to_image(found, picture, *parts)
 
     def _to_image(
-        self, found: Detections, proposals: Proposals, slot: int, cells: np.ndarray, picture: Picture
+        self,
+        found: Detections,
+        picture: Picture,
+        coefficients: np.ndarray | None = None,
+        prototypes: np.ndarray | None = None,
     ) -> Detections:
         """Undo the letterbox, and make the masks."""
         canvas, size = self.canvas(picture), (picture.width, picture.height)
@@ -199,11 +206,10 @@ class Detector:
         zoom = np.array(picture.pixels.shape[1::-1]) / size
         corners = found.boxes.reshape(-1, 2, 2)
         boxes = (((corners - margin) / zoom).clip(0, size) + picture.corner).reshape(-1, 4)
-        if proposals.prototypes is None or proposals.coefficients is None:
+        if prototypes is None or coefficients is None:
             return replace(found, boxes=boxes, masks=[] if self.engine.has_masks else None)
-        prototypes = proposals.prototypes[slot].permute(1, 2, 0).contiguous().cpu().numpy()
+        prototypes = np.ascontiguousarray(prototypes.transpose(1, 2, 0))
         shrink = len(prototypes) / canvas[0]
-        coefficients = proposals.coefficients.cpu().numpy()[cells]
         offset = (margin - zoom * picture.corner) * shrink
         masks = encode_masks(coefficients, prototypes, boxes, picture.within or size, zoom * shrink, offset)
         return replace(found, boxes=boxes, masks=masks)

@@ -84,7 +84,7 @@ class Settings(BaseModel):
     workers: Annotated[Annotated[Whole, Field(le=256)] | None, Role.MACHINE] = None
     cache: Annotated[bool | None, Role.MACHINE] = None
     compile: Annotated[bool, Role.CIRCUMSTANCE] = False
-    graph: Annotated[bool, Role.CIRCUMSTANCE] = False
+    graph: Annotated[bool | None, Role.CIRCUMSTANCE] = None
 
     optimizer: Literal["muon", "adamw"] = "muon"
     accumulate: Count = 1

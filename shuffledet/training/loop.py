@@ -16,7 +16,7 @@ from shuffledet.data.batches.cache import ImageCache
 from shuffledet.data.batches.plan import Plan, Planner, canvas_shape
 from shuffledet.engines.pytorch import TorchEngine
 from shuffledet.errors import InputError, RunError
-from shuffledet.fast.graph import CapturedStep
+from shuffledet.fast import graph
 from shuffledet.infer.detector import Detector
 from shuffledet.infer.evaluator import Evaluator, scoring_filter
 from shuffledet.logs import log
@@ -81,7 +81,8 @@ class Loop:
             job.dataset.splits["val"],
         )
         cache = ImageCache(train, imgsz, job.device, settings.workers, settings.cache, settings.pixels)
-        if settings.graph and not (job.device.type == "cuda" and cache.keep and ranks.count == 1):
+        can_record = job.device.type == "cuda" and cache.keep and ranks.count == 1
+        if settings.graph and not can_record:
             raise InputError("graph=true needs one CUDA device, and training images that fit in its memory")
         self.planner = Planner(
             cache, self.batch, settings.seed, network.has_masks, ranks.share, settings.skip_ignored
@@ -92,7 +93,10 @@ class Loop:
             network, settings, state.fresh, ranks, job.teacher.maps if job.teacher else None, box_loss
         )
         self.ema = replace(job.model, network=self.step.ema)
-        self._captured = CapturedStep(self.step) if settings.graph and fast.enabled() else self.step
+        is_safe = graph.suits(network, job.device) and not box_loss.own
+        records = can_record and fast.enabled() and (is_safe if settings.graph is None else settings.graph)
+        self._captured = graph.CapturedStep(self.step) if records else None
+        self._compiles, self.planner.steady = settings.compile, bool(records)
         self.schedule = Schedule(settings, steps, canvas_shape(train, imgsz, network.stride), network.stride)
         self.evaluator = Evaluator(val[ranks.share], imgsz, self.batch, reuse=settings.cache is not False)
         self.keep = scoring_filter(val)
@@ -118,8 +122,8 @@ class Loop:
         began, saved, work_before = time.monotonic(), time.monotonic(), schedule.work(state.step)
         limit = self.job.settings.time
         pace = Pace(self._origin + seconds(limit), work_before) if limit else None
-        # Weights with a pretrained transformer take too long to write after every short epoch.
-        gap = 60 if self.step.network.has_vit else 0
+        # A transformer's weights take too long to write after every epoch, and a GPU's epochs are too short.
+        gap = 60 if self.step.network.has_vit else 0 if self.job.device.type == "cpu" else 10
         with deferred_interrupts(self.ranks) as interrupted:
             while state.step < schedule.steps:
                 self.take_step(state.step, *self.plan_step(state.step))
@@ -179,9 +183,15 @@ class Loop:
             norm.momentum = max(1 / (number + 1), NORM_MOMENTUM)
         lr = self._rates[0].fill_(self.schedule.lr(number))
         ema_weight = self._rates[1].fill_(self.schedule.ema_weight(number))
-        settled = number >= 1 / NORM_MOMENTUM  # a graph would record the momentum as a constant
+        step: Callable[..., None] = self.step
+        if number >= 1 / NORM_MOMENTUM:  # a graph and the compiler both take the momentum for a constant
+            if self._compiles:
+                self.step.compile()
+                self._compiles = False
+            if self._captured and not graph.is_watched(self.step.network):
+                step = self._captured
         try:
-            (self._captured if settled else self.step)(plan, shape, lr, ema_weight, self.schedule.due(number))
+            step(plan, shape, lr, ema_weight, self.schedule.due(number))
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):
                 raise
@@ -237,7 +247,7 @@ class Loop:
             raise RunError(
                 f"{failures} steps in a row were not finite; try a lower --lr, or check your module{kept}"
             )
-        totals = {name: float(total) for name, total in self.step.totals.items()}
+        totals = dict(zip(self.step.totals, torch.stack([*self.step.totals.values()]).tolist(), strict=True))
         steps = totals.pop("steps")
         return {name: total / steps for name, total in totals.items() if steps}
 

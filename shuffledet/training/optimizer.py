@@ -5,12 +5,14 @@ ranks in a handful of operations.
 """
 
 import math
-from collections.abc import Collection, Mapping
-from itertools import groupby
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from itertools import chain, groupby
 
 import torch
 from torch import Tensor, nn
 
+from shuffledet.fast.streams import side_by_side
 from shuffledet.settings.schema import Resolved
 
 ADAM_RATE = 0.5  # of Muon's
@@ -58,15 +60,27 @@ class FlatLayout:
         return vector
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Bring the singular values of (count, rows, columns) matrices near 1, by Newton-Schulz iteration.
+def orthogonalise(stacks: Sequence[Tensor]) -> None:
+    """Bring the singular values of (..., rows, columns) matrices near 1, in place, by Newton-Schulz iteration.
 
     Each step multiplies X by a polynomial of X·Xᵀ. A convolution's matrix is up to nine times as wide as it
     is tall, so the steps are gathered in a small square factor, and X itself is touched only twice.
     """
-    if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalise(matrices.mT).mT
-    gram = matrices @ matrices.mT
+    together = partial(side_by_side, device=stacks[0].device)
+    wide = sorted((x.mT if x.shape[-2] > x.shape[-1] else x for x in stacks), key=lambda x: x.shape[-2])
+    grams = together([partial(torch.matmul, x, x.mT) for x in wide])
+    equal_sides = [list(group) for _, group in groupby(grams, lambda gram: gram.shape[-1])]
+    factors = chain(*together([partial(_factors, group) for group in equal_sides]))
+    together([partial(_multiply, *pair) for pair in zip(factors, wide, strict=True)])
+
+
+def _multiply(factor: Tensor, x: Tensor) -> None:
+    x.copy_(factor @ x)
+
+
+def _factors(grams: Sequence[Tensor]) -> list[Tensor]:
+    """For stacks of X·Xᵀ with one side, all in one batch."""
+    gram = torch.cat([stack.flatten(0, -3) for stack in grams])
     bound = torch.linalg.vector_norm(gram, dim=(1, 2), keepdim=True) + 1e-20  # on its largest eigenvalue
     gram, factor = gram / bound, None
     for step, (a, b, c) in enumerate(_POLYNOMIALS, start=1):
@@ -75,7 +89,8 @@ def orthogonalise(matrices: Tensor) -> Tensor:
         factor = polynomial * bound.rsqrt() if factor is None else polynomial @ factor
         if step < len(_POLYNOMIALS):
             gram = polynomial @ gram @ polynomial
-    return factor @ matrices  # type: ignore[operator]
+    parts = factor.split([stack.shape[:-2].numel() for stack in grams])  # type: ignore[union-attr]
+    return [part.view_as(stack) for part, stack in zip(parts, grams, strict=True)]
 
 
 def bands(weight: Tensor, max_rows: int) -> tuple[int, int, int]:
@@ -152,8 +167,8 @@ class Optimizer:
         muon, adam = self.muon, self.adam
         # Nesterov's look ahead
         torch.lerp(gradient[muon], self.momentum[muon], self.beta1, out=self.update[muon])
-        for stack in self.stacks:
-            stack.copy_(orthogonalise(stack.flatten(0, 1)).unflatten(0, stack.shape[:2]))
+        if self.stacks:
+            orthogonalise(self.stacks)
         self.update[muon].add_(self.weights[muon], alpha=self.weight_decay)
 
         variance = self.variance[adam].lerp_(gradient[adam].square(), 1 - BETA2)

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from shuffledet.data.batches.augment import Batch, render
 from shuffledet.data.batches.plan import Plan
+from shuffledet.fast.heads import run_head
 from shuffledet.fast.training import copy_all, speed_up
-from shuffledet.hardware import autocast
+from shuffledet.hardware import PRECISIONS, autocast
 from shuffledet.model.heads.outputs import HeadOutput
 from shuffledet.model.network import Network
 from shuffledet.objective.box_losses import BoxLoss
@@ -24,7 +25,7 @@ from shuffledet.training.ranks import ALONE, Ranks
 
 def _forward(network: Network, images: Tensor) -> tuple[list[Tensor], HeadOutput]:
     maps = network.features(images)
-    return maps, network.head(maps)
+    return maps, run_head(network.head, maps)
 
 
 class Step:
@@ -40,7 +41,7 @@ class Step:
         """`fresh` names the parameters that start untrained."""
         self.network, self.precision, self.ranks = network, settings.precision, ranks
         self.ema = copy.deepcopy(network).eval().requires_grad_(False)
-        self.forward = partial(torch.compile(_forward) if settings.compile else _forward, network)
+        self.forward = partial(_forward, network)
         self.optimizer = Optimizer(network, settings, set(fresh))
         weights = self.optimizer.weights
         widths = [
@@ -48,7 +49,7 @@ class Step:
         ]
         distillation = None if teacher_maps is None else Distillation(teacher_maps, widths)
         self.objective = Objective(settings, network.head.strides, ranks.sum, distillation, box_loss)
-        self._shortcuts = speed_up(network, weights.device, settings.compile)
+        self._shortcuts = speed_up(network, weights, PRECISIONS[self.precision], settings.compile)
         self.ema_weights = self.optimizer.layout.adopt(self.ema, torch.zeros_like(weights))
 
         state = network.state_dict()
@@ -64,6 +65,9 @@ class Step:
         self.failures = weights.new_zeros(())  # non-finite steps in a row
         # Small gradients vanish in fp16, so there the loss is scaled up as far as it can be without overflow.
         self.loss_scale = weights.new_tensor(256.0 if self.precision == "fp16" else 1.0)
+
+    def compile(self) -> None:
+        self.forward = partial(torch.compile(_forward), self.network)
 
     def __call__(
         self, plan: Plan, shape: Sequence[int], lr: Tensor, ema_weight: Tensor, due: bool = True
@@ -102,11 +106,12 @@ class Step:
 
     def find_gradient(self, batch: Batch) -> tuple[list[str], Tensor]:
         """Leave the whole batch's gradient with the optimizer, and return its losses' names and values."""
-        with self._shortcuts():
+        with self._shortcuts.context():
             with autocast(batch.images.device, self.precision):
                 maps, output = self.forward(batch.images)
             named = self.objective(output, batch, maps)
-            losses, parameters = torch.stack(list(named.values())), self.optimizer.parameters
+            losses = torch.stack(list(named.values()))
+            parameters = [self._shortcuts.stand_ins.get(p, p) for p in self.optimizer.parameters]
             gradients = torch.autograd.grad(
                 losses.sum() * self.loss_scale, parameters, materialize_grads=True
             )

@@ -14,6 +14,7 @@ from shuffledet.data.batches.letterbox import GREY
 from shuffledet.data.images import PIXEL_RULE, PIXEL_RULES
 from shuffledet.errors import InputError
 from shuffledet.files import atomic_write
+from shuffledet.hardware import to_host
 from shuffledet.model.network import Network
 from shuffledet.model.plugins import is_core
 from shuffledet.model.registry import BLOCKS, Block, Blocks
@@ -61,7 +62,8 @@ def save_checkpoint(
         "progress": progress,
     }
     # Through numpy, which takes views of one vector as they are, and is quick with a thousand small tensors.
-    arrays = {name: tensor.detach().cpu().contiguous().numpy() for name, tensor in tensors.items()}
+    copies = to_host([tensor.detach() for tensor in tensors.values()])
+    arrays = {name: copy.contiguous().numpy() for name, copy in zip(tensors, copies, strict=True)}
     content = safetensors.numpy.save(arrays, metadata={"shuffledet": json.dumps(description)})
     with atomic_write(path) as temporary:
         temporary.write_bytes(content)

@@ -13,7 +13,7 @@ from tests import toys
 
 
 @pytest.mark.parametrize(
-    "shortcut", [speed_up_transformers, lambda block: speed_up(block, torch.device("cpu"), False)]
+    "shortcut", [speed_up_transformers, lambda block: speed_up(block, torch.empty(0), torch.bfloat16, False)]
 )
 def test_bf16_tokens_follow_the_plain_ones(shortcut):
     torch.manual_seed(0)

@@ -13,13 +13,15 @@ from shuffledet.training.step import Step
 from tests import toys
 
 
-@pytest.mark.parametrize("shape", [(3, 16, 144), (2, 64, 24), (1, 8, 27)])
-def test_orthogonalise_matches_the_svd(shape):
+def test_orthogonalise_matches_the_svd():
     torch.manual_seed(0)
-    matrices = 1e-4 * torch.randn(shape)
-    u, _, vt = torch.linalg.svd(matrices, full_matrices=False)
-    assert torch.linalg.matrix_norm(orthogonalise(matrices) - u @ vt, ord=2).max() < 0.3
-    assert not orthogonalise(torch.zeros(shape)).any()
+    stacks = [1e-4 * torch.randn(shape) for shape in [(3, 16, 144), (2, 64, 24), (1, 8, 27), (2, 2, 48, 16)]]
+    results, zeros = [stack.clone() for stack in stacks], torch.zeros(2, 16, 20)
+    orthogonalise([*results, zeros])
+    for stack, result in zip(stacks, results, strict=True):
+        u, _, vt = torch.linalg.svd(stack, full_matrices=False)
+        assert torch.linalg.matrix_norm(result - u @ vt, ord=2).max() < 0.3
+    assert not zeros.any()
 
 
 def test_adamw_matches_torch():
@@ -52,7 +54,8 @@ def test_muon_moves_each_convolution_against_its_own_orthogonalised_gradient():
     for name, weight in network.state_dict().items():
         # A trained weight moves in proportion to its size, and a fresh one's counts as 1.
         size = 1 if name == "0.weight" else (3 * before[name].square().sum() / len(weight)) ** 0.5
-        wanted = -0.1 * size * orthogonalise(gradients[name].flatten(1)[None])[0]
+        orthogonalise([direction := gradients[name].flatten(1)[None]])
+        wanted = -0.1 * size * direction[0]
         torch.testing.assert_close((weight - before[name]).flatten(1), wanted, atol=1e-4, rtol=0)
 
 

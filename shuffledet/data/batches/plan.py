@@ -83,6 +83,8 @@ class Planner:
     ) -> None:
         """`share` picks this process's canvases out of each batch. Without `ignore`, ignored objects are background."""
         self.cache, self.batch, self.seed, self.masks, self.share = cache, batch, seed, masks, share
+        self.steady = False  # whether a list, once padded to a length, is never padded to a shorter one
+        self._lengths = {"objects": 0, "regions": 0}
         samples = cache.samples
         self.steps_per_epoch = math.ceil(len(samples) / batch)
         self.counts = np.array([np.count_nonzero(~s.ignored) for s in samples])
@@ -186,8 +188,10 @@ class Planner:
             bitmaps = np.zeros((0, BITMAP, BITMAP), np.uint8)
         kept &= ~cut | (np.diff(boxes, axis=1).min(axis=(1, 2)) >= 2)
 
+        length = self._padded_length("objects", int(kept.sum()))
+
         def padded(field: np.ndarray, filler: object = 0) -> np.ndarray:
-            full = np.full((capacity(int(kept.sum())), *field.shape[1:]), filler, field.dtype)
+            full = np.full((length, *field.shape[1:]), filler, field.dtype)
             full[: kept.sum()] = field[kept]
             return full
 
@@ -215,7 +219,13 @@ class Planner:
             rows.append(own[(boxes[:, 1] > boxes[:, 0]).all(axis=1)])
         regions = np.concatenate(rows)
         off_canvas = (0, 0, -99, -99, -99, -99)
-        return np.r_[regions, np.full((capacity(len(regions)) - len(regions), 6), off_canvas)]
+        return np.r_[
+            regions, np.full((self._padded_length("regions", len(regions)) - len(regions), 6), off_canvas)
+        ]
+
+    def _padded_length(self, kind: str, count: int) -> int:
+        self._lengths[kind] = max(capacity(count), self._lengths[kind] * self.steady)
+        return self._lengths[kind]
 
     def _bitmaps(self, image: int) -> np.ndarray:
         bitmaps = self.cache.bitmaps[image]

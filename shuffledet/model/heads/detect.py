@@ -12,8 +12,11 @@ from shuffledet.model.registry import register
 
 def per_cell(branches: Iterable[Callable[[Tensor], Tensor]], maps: Sequence[Tensor]) -> Tensor:
     """Run each level's branch, and list the results as (batch, cells, channels)."""
-    outputs = [branch(x).permute(0, 2, 3, 1).flatten(1, 2) for branch, x in zip(branches, maps, strict=True)]
-    return torch.cat(outputs, dim=1)
+    return as_cells([branch(x) for branch, x in zip(branches, maps, strict=True)])
+
+
+def as_cells(maps: Sequence[Tensor]) -> Tensor:
+    return torch.cat([x.permute(0, 2, 3, 1).flatten(1, 2) for x in maps], dim=1)
 
 
 def plain_branch(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
