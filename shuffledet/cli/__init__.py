@@ -7,10 +7,13 @@ import signal
 import sys
 import warnings
 from contextlib import suppress
+from time import monotonic
 
 from shuffledet import fast
 from shuffledet.errors import InputError, RunError
 from shuffledet.fast.allocator import keep_freed_memory
+
+STARTED = monotonic()  # torch is not imported yet, and --time counts that too
 
 
 def main() -> None:

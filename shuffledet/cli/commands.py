@@ -5,21 +5,18 @@ import sys
 from collections import Counter
 from contextlib import closing
 from pathlib import Path
-from time import monotonic
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 import shuffledet
+from shuffledet.cli import STARTED, study, tables, terminal
 from shuffledet.cli import options as o
-from shuffledet.cli import study, tables, terminal
 from shuffledet.cli.launch import under_torchrun
 from shuffledet.cli.terminal import duration, finish, progress_bar, say
 from shuffledet.errors import counted
 from shuffledet.runs import output_folder
-
-STARTED = monotonic()  # torch is not imported yet, and --time counts that too
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None

@@ -9,7 +9,7 @@ FORMAT = 2  # of saved settings
 # What a run of format 1 did, where a setting now decides.
 _IN_FORMAT_1 = {"warmup_steps": 10, "freeze_norms": False, "skip_ignored": False, "pixels": "min-max"}
 _IN_FORMAT_1 |= {"class_branch": "by-rows", "plugin_rows": "attention"}
-_SPELLED_OUT_IN_FORMAT_1 = {"plugin", "compile", "graph", "muon_rows", "grow", "focus", "brightness"}
+_SPELLED_OUT_IN_FORMAT_1 = {"plugin", "compile", "muon_rows", "grow", "focus", "brightness"}
 
 
 def upgraded(saved: Mapping[str, Any], source: object = "") -> dict[str, Any]:

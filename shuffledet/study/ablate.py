@@ -1,151 +1,172 @@
 """`ablate`: trains the baseline and each variant over several seeds, then reports."""
 
-import logging
-import shutil
+import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from shuffledet import __version__
-from shuffledet.data.splits.saved import SavedSplit
-from shuffledet.errors import InputError, RunError
+from shuffledet.errors import InputError
 from shuffledet.hardware import describe, pick_device
-from shuffledet.logs import log
+from shuffledet.logs import log, only_from
+from shuffledet.model.plugins import load_plugins
 from shuffledet.runs import output_folder
 from shuffledet.settings.schema import make_settings
-from shuffledet.study.analysis import Comparison
+from shuffledet.study.agenda import REPORT_SECONDS, Agenda, Part, StudyProgress, wanted_tasks
+from shuffledet.study.analysis import Comparison, Comparisons
 from shuffledet.study.compare import compare
-from shuffledet.study.folder import Arm, Study, StudyFolder
-from shuffledet.study.plan import make_plan
-from shuffledet.study.request import Request, read_request
+from shuffledet.study.folder import StudyFolder, dataset_name, free_name
+from shuffledet.study.plan import Plan, make_plan
+from shuffledet.study.request import DEFAULT_SEEDS, Request, read_request
+from shuffledet.study.reuse import copy_runs, reusable_runs
+from shuffledet.study.workers import default_jobs, train_all
 from shuffledet.training.folder import locked, resume_advice
-from shuffledet.training.loop import Progress
-from shuffledet.training.ranks import join
-from shuffledet.training.train import run
+from shuffledet.training.prepare import prepare
+from shuffledet.training.ranks import ALONE, Ranks, join
+from shuffledet.training.train import epochs_within
 
 POLL_SECONDS = 1.0
-
-Task = tuple[Arm, int]  # and its seed
-
-
-class StudyProgress(NamedTuple):
-    name: str
-    seed: int
-    number: int  # of this run, from 1
-    runs: int  # that this process has to train
-    run: Progress
-    seconds_left: float  # for all of them
+TRAINING_SHARE = 0.7  # of a --time; the rest goes to starting and validating
 
 
 def ablate(
     model: str | Path | None = None,
-    data: str | Path | None = None,
+    data: str | Path | Sequence[str | Path] | None = None,
     *,
     cfg: str | Path | None = None,
     resume: str | Path | None = None,
     on_progress: Callable[[StudyProgress], None] | None = None,
+    started: float | None = None,
     **flags: Any,
-) -> Comparison | None:
+) -> Comparison | Comparisons | None:
     """Run a study, or continue the one in `out`. Under torchrun, only the first rank gets the result.
 
-    The keywords are `train`'s, with `seeds`, `margin`, and lists for `attention` and `variant`.
+    The keywords are `train`'s and those of `Options`, with lists for `data`, `attention`, `variant` and `step`.
     """
     request = read_request(cfg, flags | {"model": model, "data": data})
+    deadline = (started or time.monotonic()) + (request.seconds or math.inf)
     if resume is not None:
-        if not StudyFolder(resume).plan.is_file():
+        if not (StudyFolder(resume).plan.is_file() or StudyFolder(resume).parts()):
             raise InputError(f"{resume}: there is no study to resume here (it has no study.json)")
         if Path(flags.get("out") or resume).resolve() != Path(resume).resolve():
             raise InputError(f"--resume continues in {resume}, so --out {flags['out']} cannot be used")
     with ExitStack() as stack:
         # The ranks meet only to share the plan out. A collective would time out while one waits for hours.
         with join(request.settings.get("device", "auto")) as ranks:
+            if request.seconds and ranks.count > 1:
+                raise InputError("a study on several devices takes no --time; give --epochs and --seeds")
             out = resume or request.settings.get("out")
             folder = StudyFolder(ranks.from_leader(lambda: stack.enter_context(output_folder(out, "ablate"))))
-            study, tasks = ranks.from_leader(lambda: _open(request, folder, stack))
-            if not all(ranks.merge([folder.plan.is_file()])):
+            parts, runs = ranks.from_leader(lambda: _open(request, folder, ranks, deadline, stack))
+            if not all(ranks.merge([parts[0].folder.plan.is_file()])):
                 raise InputError(
                     f"{folder.path}: every machine must see this folder; put it on a shared disk"
                 )
+        study = parts[0].study
         try:
-            _train(tasks[ranks.share], folder, request.drawn, on_progress or (lambda _: None))
-            while ranks.count > 1 and folder.finished_seeds(study) != study.seeds:
+            agenda = Agenda(parts, runs[ranks.share], study.jobs, deadline, on_progress or (lambda _: None))
+            train_all(agenda, study.jobs)
+            while ranks.count > 1 and wanted_tasks(parts):
                 time.sleep(POLL_SECONDS)
         except KeyboardInterrupt:
             log.warning(resume_advice("ablate", folder.path, study.settings["plugin"]))
             raise
         if not ranks.leads:
             return None
-        return compare(folder.path, **{key: study.settings[key] for key in ("data", "device", "plugin")})
+        moved = None if parts[1:] else study.settings["data"]
+        return compare(
+            folder.path, data=moved, device=study.settings["device"], plugin=study.settings["plugin"]
+        )
 
 
-def _open(request: Request, folder: StudyFolder, stack: ExitStack) -> tuple[Study, list[Task]]:
-    """Settle the plan and hold the folder. A new folder is made only once the plan has proved good."""
-    before = folder.read()
-    with _log_filter(logging.INFO):
-        study = make_plan(request, folder)
-    stack.enter_context(locked(folder.path))
-    if folder.read() != before:
+def _open(
+    request: Request, folder: StudyFolder, ranks: Ranks, deadline: float, stack: ExitStack
+) -> tuple[list[Part], list[Path]]:
+    """Settle the plans and hold the folder, which is made only once they have proved good. Returns them, and the
+    folders of the runs to train."""
+    places = _places(request, folder)
+    before = [place.read() for place, _ in places]
+    with only_from("INFO"):
+        plans = [_plan(own, place, len(places), deadline) for place, own in places]
+    if len({plan.study.data for plan in plans}) < len(plans):
+        raise InputError("--data: the same dataset is given twice")
+    source = request.options.reuse
+    reused = [reusable_runs(source, plan.study) if source else ([], []) for plan in plans]
+    for path in dict.fromkeys([folder.path, *(place.path for place, _ in places)]):
+        stack.enter_context(locked(path))
+    if [place.read() for place, _ in places] != before:
         raise InputError(f"{folder.path}: another study has just taken this folder")
-    # Seed by seed, so that a study stopped at any point is still paired.
-    tasks = [(arm, s) for s in study.seeds for arm in study.arms if not folder.run(arm, s).result.exists()]
-    hardware = describe(pick_device(study.settings["device"]))
-    machine = f"shuffledet {__version__} and torch {torch.__version__} on {hardware}"
-    if tasks and machine not in study.machines:
-        study.machines.append(machine)
-    folder.write(study)
-    total, chosen = len(study.seeds) * len(study.arms), study.arms[0].settings
-    log.info(
-        f"{'; '.join(arm.name for arm in study.arms)} × {len(study.seeds)} seeds: {len(tasks)} of {total} runs "
-        f"to train, for {chosen['epochs']} epochs at {chosen['imgsz']} px, in {folder.path}"
+
+    parts = [Part(place, plan.study, own.drawn) for (place, own), plan in zip(places, plans, strict=True)]
+    if parts[1:]:
+        folder.write_parts([(part.folder, part.study) for part in parts])
+    for part, (runs, machines) in zip(parts, reused, strict=True):
+        part.study.machines = list(dict.fromkeys([*part.study.machines, *machines]))
+        part.folder.write(part.study)
+        if runs:
+            copy_runs(runs, part.study, part.folder)
+    tasks, study = wanted_tasks(parts), parts[0].study
+    device = pick_device(study.settings["device"])
+    machine = f"shuffledet {__version__} and torch {torch.__version__} on {describe(device)}"
+    # The number of threads decides how sums are rounded, so on one machine a study keeps its number of jobs.
+    jobs = study.jobs if before[0] and machine in before[0].machines else None
+    memory = max(plan.memory for plan in plans)
+    jobs = request.options.jobs or (
+        1 if ranks.count > 1 else jobs or default_jobs(device, memory, len(tasks))
     )
-    return study, tasks
+    for part in parts if tasks else ():
+        part.study.jobs, part.study.machines = jobs, list(dict.fromkeys([*part.study.machines, machine]))
+        part.folder.write(part.study)
+    _announce(parts, len(tasks), folder)
+    return parts, [task.settings["out"] for task in tasks]
 
 
-def _train(
-    tasks: Sequence[Task],
-    folder: StudyFolder,
-    repeated: SavedSplit | None,
-    on_progress: Callable[[StudyProgress], None],
-) -> None:
-    seconds: list[float] = []  # that each whole run has taken
-    for number, (arm, seed) in enumerate(tasks, start=1):
-        own, drawn = folder.run(arm, seed), folder.drawn_split() or repeated
-        resume = own.last.exists()
-        if not resume:  # a run killed before its first checkpoint left nothing to keep
-            shutil.rmtree(own.path, ignore_errors=True)
-
-        def report(now: Progress, task: Task = (arm, seed), number: int = number) -> None:
-            left = now.seconds_left
-            whole = left / (1 - now.done) if 0 < now.done < 1 else (now.row or {}).get("seconds", 0.0)
-            each = sum(seconds) / len(seconds) if seconds else whole
-            total = left + each * (len(tasks) - number)
-            on_progress(StudyProgress(task[0].name, task[1], number, len(tasks), now, total))
-
-        settings = make_settings(arm.settings | {"seed": seed, "out": own.path})
-        try:
-            with _log_filter(logging.ERROR):  # the plan has said it all once
-                seconds.append(run(settings, resume, report, pictures=False, drawn=drawn).seconds)
-        except RunError as error:
-            advice = f"\nTo go on without it, delete {own.path.parent} and name only the other variants"
-            raise RunError(f"{arm.name}, seed {seed}: {error}{advice if arm.changes else ''}") from error
+def _places(request: Request, folder: StudyFolder) -> list[tuple[StudyFolder, Request]]:
+    """For each dataset, its folder and what is asked of it."""
+    places, given = folder.parts(), request.datasets
+    if not places and len(given) < 2:
+        return [(folder, request)]
+    if not places and folder.path.is_dir() and any(folder.path.glob("[!.]*")):
+        raise InputError(
+            f"{folder.path} is not empty, and holds no study of several datasets; choose another --out"
+        )
+    if given and len(given) != len(places or given):
+        raise InputError(
+            f"{folder.path} has {len(places)} datasets; give --data for each in its order, or for none"
+        )
+    for data in given[len(places) :]:
+        name = free_name(dataset_name(data), [place.path.name for place in places])
+        places.append(StudyFolder(folder.path / name))
+    own = [{"data": data} for data in given] or [{}] * len(places)
+    return [
+        (place, replace(request, settings=request.settings | data))
+        for place, data in zip(places, own, strict=True)
+    ]
 
 
-@contextmanager
-def _log_filter(level: int) -> Iterator[None]:
-    """Let through only the messages from `level` up, and each only once."""
-    said: set[str] = set()
+def _plan(request: Request, folder: StudyFolder, datasets: int, deadline: float) -> Plan:
+    """With a --time and no --epochs, a new study's runs are shortened until its seeds fit."""
+    plan = make_plan(request, folder, datasets)
+    if not request.seconds or "epochs" in request.settings or folder.plan.is_file():
+        return plan
+    study, baseline = plan.study, plan.study.arms[0].settings
+    runs = (DEFAULT_SEEDS if study.auto else len(study.seeds)) * len(study.arms) * datasets
+    each = TRAINING_SHARE * (deadline - time.monotonic() - REPORT_SECONDS * datasets) / runs
+    job = prepare(make_settings(baseline), load_plugins(baseline["plugin"]), request.drawn)
+    epochs = min(epochs_within(each, job, ALONE), baseline["epochs"])
+    return make_plan(replace(request, settings=request.settings | {"epochs": epochs}), folder, datasets)
 
-    def is_news(record: logging.LogRecord) -> bool:
-        new = record.getMessage() not in said
-        said.add(record.getMessage())
-        return new and record.levelno >= level
 
-    log.addFilter(is_news)
-    try:
-        yield
-    finally:
-        log.removeFilter(is_news)
+def _announce(parts: Sequence[Part], tasks: int, folder: StudyFolder) -> None:
+    study, chosen = parts[0].study, [part.study.arms[0].settings for part in parts]
+    total, most = sum(len(part.study.seeds) * len(part.study.arms) for part in parts), "up to " * study.auto
+    lengths = " and ".join(dict.fromkeys(f"{own['epochs']} epochs at {own['imgsz']} px" for own in chosen))
+    log.info(
+        f"{'; '.join(arm.name for arm in study.arms)} × {most}{len(study.seeds)} seeds: {most}{tasks} of {total} runs "
+        f"to train{f', {study.jobs} at a time' * (study.jobs > 1)}, for {lengths}, in {folder.path}"
+    )

@@ -32,8 +32,10 @@ class Example:
 
 
 def validation_data(data: str, group: Group) -> Dataset:
-    dataset = load_dataset(data, ["val"], drawn=saved_with(group.runs[0].folder.path))
-    if [str(sample.id) for sample in dataset.splits["val"]] != group.runs[0].matches.image_ids.tolist():
+    """With the one split that the runs were scored on."""
+    run = group.runs[0]
+    dataset = load_dataset(data, [run.scorer.split], drawn=saved_with(run.folder.path))
+    if [str(sample.id) for sample in dataset.splits[run.scorer.split]] != run.matches.image_ids.tolist():
         raise InputError(f"{data}: these are not the validation images that the runs were scored on")
     return dataset
 
@@ -48,7 +50,7 @@ def find_examples(groups: Sequence[Group], dataset: Dataset, device: torch.devic
         chosen = [*order[gain[order] > 0][:SHOWN], *order[gain[order] < 0][-SHOWN:]]
         examples = []
         for index in chosen:
-            sample = dataset.splits["val"][index]
+            sample = dataset.splits[variant.runs[0].scorer.split][index]
             image = read_tile(sample.file, SIDE)
             pictures = [draw(image, sample.boxes * image.width / sample.width, sample.classes, dataset.names)]
             pictures += [arm.show(index, sample, image) for arm in (baseline, variant)]

@@ -15,8 +15,8 @@ from shuffledet.report import plots
 from shuffledet.report.plots import COLOURS, FAINT, INK, MUTED
 from shuffledet.study.analysis import Comparison
 from shuffledet.study.gather import Group
-from shuffledet.study.statistics import judge
-from shuffledet.study.wording import metric_name
+from shuffledet.study.statistics import Design
+from shuffledet.study.wording import METRIC_NAMES, metric_name
 
 WIDTH = 4.4  # inches
 MOST_CLASSES = 12
@@ -76,7 +76,9 @@ class Figures:
 
     def seeds(self, axes: Axes) -> None:
         for seed in self.arms[0].seeds:
-            path = [(100 * o.scores[o.seeds.index(seed)], a) for a, o in enumerate(self.arms) if o.paired]
+            path = [
+                (100 * o.scores[o.seeds.index(seed)], a) for a, o in enumerate(self.arms) if seed in o.seeds
+            ]
             axes.plot(*zip(*path, strict=True), color=LINK, linewidth=0.7)
         for arm, one in enumerate(self.arms):
             scores = np.multiply(one.scores, 100)
@@ -90,15 +92,15 @@ class Figures:
         axes.figure.legend([run, mean, link], ["a run", "the mean", "one seed"], loc=ABOVE, ncols=3)
 
     def curves(self, axes: Axes) -> None:
+        metric = "map50" if self.comparison.judged_by == "map50" else "map"  # the two that training records
         for arm, group in enumerate(self.groups):
-            curves = [run.curve(f"{self.comparison.metric}_map") for run in group.runs]
-            epochs = sorted(set.intersection(*map(set, curves)))
-            scores = 100 * np.array([[curve[epoch] for epoch in epochs] for curve in curves])
+            epochs, scores = group.curves(f"{self.comparison.metric}_{metric}")
+            scores = 100 * scores
             ink, marker = colour(arm), "." * (len(epochs) < 12)
             axes.fill_between(epochs, scores.min(0), scores.max(0), color=ink, alpha=0.16, linewidth=0)
             axes.plot(epochs, scores.mean(0), color=ink, linewidth=1.3, marker=marker)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.set(xlabel="epoch", ylabel=self.score)
+        axes.set(xlabel="epoch", ylabel=f"validation {METRIC_NAMES[metric]} (points)")
         axes.grid(axis="y")
         self._name_arms(axes)
 
@@ -119,7 +121,10 @@ class Figures:
         axes.axvline(0, color=INK, linewidth=0.7)
         for arm, one in enumerate(self.arms[1:], start=1):
             for row, name in enumerate(self.classes):
-                found = judge(baseline.per_class[name], one.per_class[name], 0, paired=one.paired)
+                count = len(one.seeds) if one.paired else None
+                found = Design(0, paired=one.paired).judge(
+                    baseline.per_class[name][:count], one.per_class[name]
+                )
                 y = row + 0.7 * ((arm - 0.5) / variants - 0.5)
                 if found.interval:
                     axes.hlines(y, *np.multiply(found.interval, 100), color=colour(arm), linewidth=1.1)

@@ -3,14 +3,16 @@
 import csv
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from shuffledet.data.locating.listing import image_ids
 from shuffledet.errors import InputError
-from shuffledet.files import read_json, read_text, read_yaml
+from shuffledet.files import read_text, read_yaml
 from shuffledet.metrics.matching import Matches
 from shuffledet.model.registry import BLOCKS, Blocks
 from shuffledet.settings.migrations import upgraded
@@ -18,6 +20,8 @@ from shuffledet.settings.schema import Role, keys
 from shuffledet.study.folder import Study, StudyFolder
 from shuffledet.study.identity import network_digest, starting_weights, weights_digest
 from shuffledet.study.request import setting_text, without
+from shuffledet.study.scoring import Scorer
+from shuffledet.study.standing import standing
 from shuffledet.training.folder import RunFolder
 from shuffledet.weights.checkpoint import Model, read_checkpoint
 
@@ -29,22 +33,24 @@ _DEEPEST = 4  # folders searched below the one given
 class Run:
     """A finished run. Its scores are those of the final averaged weights."""
 
-    def __init__(self, folder: RunFolder, blocks: Blocks) -> None:
-        self.folder, self.blocks = folder, blocks
+    def __init__(self, folder: RunFolder, blocks: Blocks, scorer: Scorer) -> None:
+        self.folder, self.blocks, self.scorer = folder, blocks, scorer
         self.settings = upgraded(read_yaml(folder.config))
-        result = read_json(folder.result)
         try:
+            result = scorer.result(folder)
             self.seed: int = self.settings["seed"]
             self.data: str = result["data"]
             self.final: dict[str, Any] = result["final"]
             if self.final["box"]["map"] is None:
-                raise InputError(f"{folder.path}: its validation images hold no objects, so it has no score")
+                raise InputError(
+                    f"{folder.path}: its {scorer.split} images hold no objects, so it has no score"
+                )
         except (LookupError, TypeError) as error:
             raise InputError(f"{folder.path}: its result.json is damaged ({error!r})") from error
 
     @cached_property
     def matches(self) -> Matches:
-        return Matches.load(self.folder.matches)
+        return Matches.load(self.scorer.matches(self.folder))
 
     def model(self) -> Model:
         return read_checkpoint(self.folder.last, self.blocks)[0]
@@ -62,6 +68,7 @@ class Group:
     name: str
     identity: dict[str, str]  # its digests. Outside a study, those that cannot be had are empty
     runs: list[Run]
+    steps: list[str] = field(default_factory=list)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -74,6 +81,12 @@ class Group:
     @property
     def start(self) -> str | None:
         return starting_weights(self.settings.get("model"), self.settings.get("weights"))
+
+    def curves(self, column: str) -> tuple[list[int], np.ndarray]:
+        """The epochs at which all of its runs were validated, and their (runs, epochs) scores."""
+        curves = [run.curve(column) for run in self.runs]
+        epochs = sorted(set.intersection(*map(set, curves)))
+        return epochs, np.array([[curve[epoch] for epoch in epochs] for curve in curves])
 
     def repeats(self, other: "Group") -> bool:
         def same(subject: str, if_unknown: bool) -> bool:
@@ -97,14 +110,23 @@ class Evidence:
     notes: list[str] = field(default_factory=list)
 
 
-def gather(paths: Sequence[Path], blocks: Blocks = BLOCKS) -> Evidence:
-    evidence = Evidence()
+def find_groups(path: Path, evidence: Evidence, blocks: Blocks, scorer: Scorer) -> list[Group]:
+    if not path.is_dir():
+        raise InputError(f"{path}: no such folder")
+    found = [group for place in _places(path) for group in _read(place, evidence, blocks, scorer)]
+    if not found:
+        raise InputError(f"{path}: no finished run is here, and no study with a whole seed")
+    return found
+
+
+def first_study(paths: Sequence[Path]) -> Study | None:
+    return next(filter(None, (StudyFolder(place).read() for path in paths for place in _places(path))), None)
+
+
+def gather(paths: Sequence[Path], blocks: Blocks = BLOCKS, scorer: Scorer | None = None) -> Evidence:
+    evidence, scorer = Evidence(), scorer or Scorer()
     for path in dict.fromkeys(paths):
-        if not path.is_dir():
-            raise InputError(f"{path}: no such folder")
-        found = [group for place in _places(path) for group in _read(place, evidence, blocks)]
-        if not found:
-            raise InputError(f"{path}: no finished run is here, and no study with a whole seed")
+        found = find_groups(path, evidence, blocks, scorer)
         if not evidence.studies:  # in a folder of runs, the plain network is the baseline
             found.sort(key=lambda group: group.settings.get("attention") != "none")
         for group in found:
@@ -151,22 +173,34 @@ def _places(path: Path, depth: int = 0) -> Iterator[Path]:
             yield from _places(child, depth + 1)
 
 
-def _read(path: Path, evidence: Evidence, blocks: Blocks) -> list[Group]:
+def _read(path: Path, evidence: Evidence, blocks: Blocks, scorer: Scorer) -> list[Group]:
     folder = StudyFolder(path)
     if study := folder.read():
-        seeds = folder.finished_seeds(study)
-        if seeds != study.seeds:
+        seeds, wanted = standing(study, folder, replace(scorer, split=study.split))
+        if wanted and not study.auto:
             evidence.notes.append(
-                f"The study {path.name} is unfinished: {len(seeds)} of its {len(study.seeds)} seeds are used. "
+                f"The study {path.name} is unfinished: {len(seeds[0])} of its {len(study.seeds)} seeds are used. "
                 "Stopping because of what they show would make a false verdict more likely."
             )
+        elif wanted:
+            evidence.notes.append(
+                f"The study {path.name} is undecided, and may go on to {len(study.seeds)} seeds."
+            )
         evidence.studies.append(study)
-        arms = [(arm, [Run(folder.run(arm, seed), blocks) for seed in seeds]) for arm in study.arms if seeds]
-        return [Group(arm.name, arm.identity, runs) for arm, runs in arms]
+        return [
+            Group(
+                arm.name,
+                arm.identity,
+                [Run(folder.run(arm, seed), blocks, scorer) for seed in own],
+                arm.steps,
+            )
+            for arm, own in zip(study.arms, seeds, strict=True)
+            if own
+        ]
     if not RunFolder(path).result.is_file():
         evidence.notes.append(f"The run {path} is unfinished, and is left out.")
         return []
-    run = Run(RunFolder(path), blocks)
+    run = Run(RunFolder(path), blocks, scorer)
     identity = {"network": network_digest(run.model().network), "starting weights": "", "plug-in": ""}
     group = Group("", identity, [run])
     if group.start and not group.start.startswith("hf://"):  # nothing is fetched for this

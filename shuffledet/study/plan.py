@@ -1,23 +1,31 @@
 """Turns a request into a study, or adds it to a saved one. Every arm is tried before any is trained."""
 
-import itertools
-import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 
+from shuffledet.data.dataset import load_dataset
 from shuffledet.data.splits.saved import SavedSplit
 from shuffledet.errors import InputError
 from shuffledet.hardware import autocast
 from shuffledet.logs import log
+from shuffledet.metrics.matching import AREA_RANGES, SMALL
 from shuffledet.model.plugins import load_plugins
 from shuffledet.settings.config import require_plugins
 from shuffledet.settings.paths import portable
 from shuffledet.settings.schema import Role, keys, make_settings
-from shuffledet.study.folder import Arm, Study, StudyFolder
+from shuffledet.study.folder import Arm, Study, StudyFolder, free_name
 from shuffledet.study.identity import identify
-from shuffledet.study.request import DEFAULT_MARGIN, DEFAULT_SEEDS, Request, Variant, without
+from shuffledet.study.request import (
+    DEFAULT_CAP,
+    DEFAULT_SEEDS,
+    Options,
+    Request,
+    Variant,
+    without,
+)
 from shuffledet.training.prepare import Job, fingerprint, freeze, prepare
 from shuffledet.weights.loading import is_weights
 
@@ -26,9 +34,22 @@ DEFAULT_VARIANT = Variant("shuffle", {"attention": "shuffle"})
 # A lone run may change its number format midway. In a study that would be taken for a variant's effect.
 FREE = keys(Role.CIRCUMSTANCE) - {"precision"}
 MOVABLE = FREE | keys(Role.CONTENT)  # these may read differently when a study is continued
+CURVE_POINTS = 8  # at least, where a run has as many epochs
 
 
-def make_plan(request: Request, folder: StudyFolder) -> Study:
+class Trial(NamedTuple):
+    arm: Arm
+    job: Job
+    memory: int  # the bytes that a run of it needs, roughly
+
+
+class Plan(NamedTuple):
+    study: Study
+    memory: int  # of its largest run
+
+
+def make_plan(request: Request, folder: StudyFolder, datasets: int = 1) -> Plan:
+    """`datasets` is the number in the whole study, of which this is one."""
     saved = folder.read()
     if saved is None and folder.path.is_dir() and any(folder.path.glob("[!.]*")):
         raise InputError(f"{folder.path} holds other files, and no study; choose another --out")
@@ -41,10 +62,14 @@ def make_plan(request: Request, folder: StudyFolder) -> Study:
         settings = _keep_settings(settings, saved, folder)
 
     arms: list[Arm] = []
-    drawn, first_data = folder.drawn_split() or request.drawn, ""
+    choices = _choices(request.options, saved, settings["seed"], datasets)
+    drawn, first_data, memory = folder.drawn_split() or request.drawn, "", 0
     for variant in _variants(request, begun if request.variants or not saved else saved.arms):
         old = next((arm for arm in begun if arm.name == variant.name), None)
-        arm, data = _try_arm(variant, settings, old, [*arms, *begun], drawn)
+        arm, job, needed = _try_arm(variant, settings, old, [*arms, *begun], drawn)
+        if not arms:
+            _check_scorable(job, choices["metric"], choices["split"])
+        data, memory = fingerprint(job.dataset), max(memory, needed)
         if data != (first_data := first_data or data):
             raise InputError(f"the weights of '{arm.name}' were trained on another split than the baseline's")
         if saved and begun and data != saved.data:
@@ -58,12 +83,36 @@ def make_plan(request: Request, folder: StudyFolder) -> Study:
     if len(arms) < 2:
         raise InputError("no variant differs from the baseline; give an --attention or a --variant")
 
-    count = request.seeds or (len(saved.seeds) if saved else DEFAULT_SEEDS)
-    margin = request.margin or (saved.margin if saved else DEFAULT_MARGIN)
-    seeds = list(range(settings["seed"], settings["seed"] + count))
+    study = Study(data=data, settings=settings, arms=arms, **choices)
+    return Plan(_continued(study, saved, begun, folder) if saved else study, memory)
+
+
+def _choices(asked: Options, saved: Study | None, first_seed: int, datasets: int) -> dict[str, Any]:
+    """How it is judged: as asked, else as saved, else by default. A saved study keeps its kind of interval."""
+    auto = asked.seeds == "auto" if asked.seeds else bool(saved and saved.auto)
+    if asked.max_seeds and not auto:
+        raise InputError("--max-seeds goes with --seeds auto")
+    before = len(saved.seeds) if saved and saved.auto == auto else None
+    count = asked.max_seeds or before or DEFAULT_CAP if auto else asked.seeds or before or DEFAULT_SEEDS
+    seeds = list(range(first_seed, first_seed + int(count)))
     make_settings({"seed": seeds[-1]})
-    study = Study(data=data, settings=settings, seeds=seeds, margin=margin, arms=arms)
-    return _continued(study, saved, begun, folder) if saved else study
+    chosen = asked.judging(saved)
+    datasets = max(datasets, saved.datasets if saved else 1)
+    return chosen | {
+        "seeds": seeds,
+        "auto": auto,
+        "paired": bool(saved and saved.paired),
+        "datasets": datasets,
+    }
+
+
+def _check_scorable(job: Job, metric: str, split: str) -> None:
+    """Now, and not after hours of training."""
+    data = str(job.settings.data)
+    samples = (job.dataset if split == "val" else load_dataset(data, [split])).splits[split]
+    largest = AREA_RANGES[SMALL, 1]
+    if metric == "map_small" and not any((s.areas[~s.ignored] <= largest).any() for s in samples):
+        raise InputError(f"--metric map_small: no object in the {split} split of {data} is under 32 × 32 px")
 
 
 def _anchored(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,14 +146,23 @@ def _variants(request: Request, kept: Sequence[Arm]) -> list[Variant]:
 
     asked = request.variants or ([] if kept else [DEFAULT_VARIANT])
     variants = [BASELINE]
-    for old in (Variant(arm.name, arm.changes) for arm in kept if arm.changes):
+    for old in (Variant(arm.name, arm.changes, arm.steps) for arm in kept if arm.changes):
         # One that is asked for again is taken as it is given now, since its files may have moved.
         variants.append(next((variant for variant in asked if essence(variant) == essence(old)), old))
-    return variants + [variant for variant in asked if variant not in variants]
+    variants += [variant for variant in asked if variant not in variants]
+    chain = [variant.steps for variant in variants if variant.steps]
+    if any(steps != chain[-1][:count] for count, steps in enumerate(chain, start=1)):
+        raise InputError(
+            "a study has one series of steps; to add to it, give its steps again, and then the new ones"
+        )
+    return variants
 
 
 def _admit(arm: Arm, arms: list[Arm]) -> None:
-    if twin := next((other for other in arms if _experiment(other) == _experiment(arm)), None):
+    own = experiment(arm.identity, arm.settings)
+    if twin := next((other for other in arms if experiment(other.identity, other.settings) == own), None):
+        if arm.steps:
+            raise InputError(f"the step '{arm.steps[-1]}' makes the same experiment as '{twin.name}'")
         log.info(f"'{arm.name}' is the same experiment as '{twin.name}', so it is not trained twice")
     elif any(other.name == arm.name for other in arms):
         raise InputError(f"two different variants are called '{arm.name}'; give one a name=NAME")
@@ -118,8 +176,7 @@ def _try_arm(
     old: Arm | None,
     others: Sequence[Arm],
     drawn: SavedSplit | None,
-) -> tuple[Arm, str]:
-    """The arm, and the fingerprint of the data that it read."""
+) -> Trial:
     anchored = _anchored(variant.changes)
     changes = {key: anchored[key] for key in variant.changes}
     values = dict(settings)
@@ -132,40 +189,50 @@ def _try_arm(
     try:
         job = prepare(make_settings(values | changes), load_plugins(values["plugin"]), drawn)
         freeze(job)
-        _rehearse(job)
+        memory = _rehearse(job)
     except InputError as error:
         raise InputError(f"variant '{variant.name}': {error}" if changes else str(error)) from error
+    chosen = job.settings.model_dump()
+    if values["val_every"] is None:
+        chosen["val_every"] = min(job.settings.val_every, max(job.settings.epochs // CURVE_POINTS, 1))
     arm = Arm(
         name=variant.name,
-        folder=old.folder if old else _free_folder(variant.name, others),
+        folder=old.folder if old else free_name(variant.name, [other.folder for other in others]),
         changes=changes,
-        settings=_anchored(job.settings.model_dump()),
+        settings=_anchored(chosen),
+        steps=variant.steps,
         identity=identify(job.settings, job.model.network, job.blocks),
     )
-    return arm, fingerprint(job.dataset)
+    return Trial(arm, job, memory)
 
 
-def _rehearse(job: Job) -> None:
-    """A module that builds may still fail on a batch, on a map that is not square, or going backward."""
-    network = job.model.network.to(job.device)
+def _rehearse(job: Job) -> int:
+    """A module that builds may still fail on a batch, on a map that is not square, or going backward.
+    Returns the bytes of a run's maps and images."""
+    network, saved = job.model.network.to(job.device), {}
     images = torch.zeros(2, 3, 2 * network.stride, 3 * network.stride, device=job.device)
+
+    def weigh(x: torch.Tensor) -> torch.Tensor:
+        saved[x.data_ptr()] = x.nbytes if x.shape[:1] == images.shape[:1] else 0
+        return x.detach()
+
     try:
-        with autocast(job.device, job.settings.precision):
+        with autocast(job.device, job.settings.precision), saved_tensors_hooks(weigh, lambda x: x):
             output = network(images.contiguous(memory_format=torch.channels_last))
         output.class_logits.sum().backward()
     except Exception as error:  # the user's own code may raise anything
         cause = str(error).partition("\n")[0]
         raise InputError(f"a trial training step failed: {type(error).__name__}: {cause}") from error
+    maps = (
+        2 * job.settings.batch * sum(saved.values()) // images[:, 0].numel()
+    )  # and as much for their gradients
+    weights = 12 * sum(parameter.nbytes for parameter in network.parameters())
+    return weights + job.model.imgsz**2 * (maps + 4 * sum(map(len, job.dataset.splits.values())))
 
 
-def _free_folder(name: str, others: Sequence[Arm]) -> str:
-    stem = "-".join(re.findall(r"[a-z0-9]+", name.lower()))[:60] or "variant"
-    names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
-    return next(name for name in names if all(arm.folder != name for arm in others))
-
-
-def _experiment(arm: Arm) -> tuple[object, ...]:
-    return arm.identity, without(arm.settings, keys(Role.COMMON) | keys(Role.CONTENT))
+def experiment(identity: Mapping[str, str], settings: Mapping[str, Any]) -> tuple[object, ...]:
+    """Equal for runs that differ only in their seed and their circumstances."""
+    return identity, without(settings, keys(Role.COMMON) | keys(Role.CONTENT))
 
 
 def _continued(study: Study, saved: Study, begun: Sequence[Arm], folder: StudyFolder) -> Study:
@@ -176,7 +243,7 @@ def _continued(study: Study, saved: Study, begun: Sequence[Arm], folder: StudyFo
             f"{folder.path} has finished runs of {len(finished)} seeds, and leaving some out would be "
             f"picking; give --seeds {len(finished)} or more"
         )
-    study.earlier, study.machines = list(saved.earlier), list(saved.machines)
+    study.earlier, study.machines, study.jobs = list(saved.earlier), list(saved.machines), saved.jobs
     if finished and (before := saved.stage(len(finished))) != study.stage(len(finished)):
         study.earlier.append(before)
     return study

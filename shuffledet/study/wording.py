@@ -1,11 +1,23 @@
 """A comparison in plain sentences. Scores are told in points, which are hundredths of mAP."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from shuffledet.errors import counted
 from shuffledet.study.analysis import UNTRAINED, ArmResult, Comparison
-from shuffledet.study.statistics import MOST_SEEDS_ADVISED, RESAMPLES, Interval
+from shuffledet.study.identity import starting_weights
+from shuffledet.study.request import setting_text
+from shuffledet.study.sequential import FIRST_LOOK, SPENDING_POWER
+from shuffledet.study.statistics import MOST_SEEDS_ADVISED, RESAMPLES, Difference, Interval
 
+METRIC_NAMES = {
+    "precision": "precision",
+    "recall": "recall",
+    "map50": "mAP50",
+    "map": "mAP50-95",
+    "map_small": "small-object AP",
+}
+SPLIT_NAMES = {"val": "validation", "test": "test"}
 # What is said of one variant, and of several.
 _PREDICATES = {
     "better": ("is better", "are better"),
@@ -29,15 +41,15 @@ def span(interval: Interval | None) -> str:
 
 
 def metric_name(comparison: Comparison) -> str:
-    return f"{comparison.metric} mAP50-95"
+    return f"{comparison.metric} {METRIC_NAMES[comparison.judged_by]}"
 
 
-def seed_count(comparison: Comparison) -> str:
-    counts = sorted({len(one.seeds) for one in comparison.variants})
+def seed_count(*parts: Comparison) -> str:
+    counts = sorted({len(one.seeds) for part in parts for one in part.variants})
     return f"{counts[0]} to {counts[-1]} seeds" if counts[1:] else counted(counts[0], "seed")
 
 
-def verdict(one: ArmResult) -> str:
+def verdict(one: ArmResult | Difference) -> str:
     return one.verdict or "no verdict"
 
 
@@ -65,7 +77,7 @@ def finding(one: ArmResult, comparison: Comparison) -> str:
             "points. Train for longer or from trained weights, and check the labels."
         )
     if one.interval is None:
-        return f"{opening}, but one run cannot show its own noise. Train more seeds."
+        return f"{opening}, but too few runs cannot show their own noise. Train more seeds."
     if one.verdict == "inconclusive":
         reason = f"includes 0 and reaches past {margin}. " + (
             f"About {one.seeds_needed} seeds in all would probably decide"
@@ -81,6 +93,13 @@ def finding(one: ArmResult, comparison: Comparison) -> str:
         elif one.image_interval and one.image_interval[0] <= 0 <= one.image_interval[1]:
             reason += ", though other validation images might not show it"
     return f"{opening}. The interval, {span(one.interval)}, {reason}."
+
+
+def step_finding(one: ArmResult) -> str:
+    if not (step := one.previous):
+        return ""
+    judged = f"{signed(step.delta)} points ({span(step.interval)})"
+    return f"Against the step before, {one.steps[-1]} {_PREDICATES[step.verdict][0]}: {judged}."
 
 
 def single_pair(one: ArmResult, comparison: Comparison) -> str:
@@ -108,40 +127,83 @@ def noise(comparison: Comparison) -> str:
 def interval_method(comparison: Comparison) -> str:
     variants = comparison.variants[1:]
     kinds = dict.fromkeys("paired t" if one.paired else "Welch t" for one in variants)
-    widened = (
-        f", each widened to {100 * comparison.confidence:.4g}% for {len(variants)} comparisons (Bonferroni)"
-        if variants[1:]
-        else ""
+    level = f"{100 * comparison.confidence:.4g}%"
+    widened = f", each widened to {level} for {comparison.comparisons} comparisons (Bonferroni)"
+    looks = (
+        " They allow for a look after each seed, and a variant is set against as many of the baseline's runs as "
+        "it had when it was decided."
     )
-    return f"Intervals are 95% {' or '.join(kinds)} intervals over seeds{widened}."
-
-
-def caption(comparison: Comparison) -> str:
     return (
-        f"Mean ± standard deviation of {metric_name(comparison)}, in points, over {seed_count(comparison)}. "
-        f"{interval_method(comparison)} The margin of no real difference is ±{points(comparison.margin)}. "
-        f"Latency is for one image on {comparison.hardware}."
-        + " The study was extended after a look at its scores."
-        * comparison.extended
+        f"Intervals are 95% {' or '.join(kinds)} intervals over seeds{widened * (comparison.comparisons > 1)}."
+        + looks * bool(comparison.max_seeds)
     )
 
 
-def method(comparison: Comparison) -> str:
-    """A paragraph that a thesis can use as it stands."""
-    paired = all(one.paired for one in comparison.variants)
+def caption(*parts: Comparison) -> str:
+    """Of the table of verdicts, for one dataset or several."""
+    first, metrics = parts[0], " or ".join(dict.fromkeys(map(metric_name, parts)))
+    return (
+        f"Mean ± standard deviation of {metrics} on the {SPLIT_NAMES[first.split]} split, in points, over "
+        f"{seed_count(*parts)}. {interval_method(first)} The margin of no real difference is ±{points(first.margin)}."
+        + " The study was extended after a look at its scores."
+        * any(part.extended for part in parts)
+    )
+
+
+def scores_caption(*parts: Comparison) -> str:
+    kinds = " or ".join(dict.fromkeys(part.metric for part in parts))
+    return (
+        f"Means of the {kinds} scores on the {SPLIT_NAMES[parts[0].split]} split, in points, over "
+        f"{seed_count(*parts)}. Precision (P) and recall (R) are at IoU 0.5 and the confidence with the best F1, "
+        f"and APs is for objects under 32 × 32 px. Latency is for one image on {parts[0].hardware}."
+    )
+
+
+def recipe(settings: Mapping[str, Any]) -> str:
+    """What a reader needs to train the baseline again."""
+    model, weights = (
+        settings.get("model") or settings["weights"],
+        starting_weights(settings["model"], settings["weights"]),
+    )
+    start = f"the weights {setting_text('model', weights)}" if weights else "scratch"
+    if settings.get("backbone") and not weights:
+        start = f"a pretrained {setting_text('backbone', settings['backbone']).partition('=')[2]} backbone"
+    teacher = (
+        f", with the teacher {setting_text('model', settings['teacher'])}" if settings.get("teacher") else ""
+    )
+    optimizer = (
+        "Muon (AdamW for all but the hidden convolutions)" if settings["optimizer"] == "muon" else "AdamW"
+    )
+    return (
+        f"The baseline is {setting_text('model', model)}, trained from {start}{teacher} for "
+        f"{counted(settings['epochs'], 'epoch')} at {settings['imgsz']} px, in batches of {settings['batch']} and in "
+        f"{settings['precision']}. The optimizer is {optimizer}, with a peak learning rate of {settings['lr']:g} that "
+        f"falls linearly to 0 over the last {settings['decay']:.0%} of the run, momentum {settings['momentum']:g} and "
+        f"weight decay {settings['weight_decay']:g}."
+    )
+
+
+def method(comparison: Comparison, settings: Mapping[str, Any]) -> str:
+    """A paragraph that a thesis can use as it stands. `settings` are the baseline's."""
+    seeds, split = comparison.variants[0].seeds, SPLIT_NAMES[comparison.split]
+    shared = all(one.seeds[0] in seeds for one in comparison.variants)
     sentences = [
+        recipe(settings),
         f"The baseline and each variant were trained with {seed_count(comparison)}.",
+        f"From {FIRST_LOOK} seeds on, one was added at a time until a variant was decided or had "
+        f"{comparison.max_seeds}, and the error rate was spent over these looks by the Lan-DeMets method, as the "
+        f"share of the seeds to the power {SPENDING_POWER}." * bool(comparison.max_seeds),
         "Runs with the same seed share their starting weights, data order and augmentation, as far as their "
-        "networks and settings agree." * paired,
+        "networks and settings agree." * shared,
         f"A run's score is the {metric_name(comparison)} of its final averaged weights on "
-        f"{comparison.images:,} validation images; no epoch was picked.",
+        f"{comparison.images:,} {split} images; no epoch was picked.",
         interval_method(comparison),
         "A variant is called better or worse if its interval excludes 0. Otherwise it makes no real difference "
         f"if the interval lies within ±{points(comparison.margin)} points, and is inconclusive if not.",
         "No verdict is given where neither the variant nor the baseline has learned."
         * any(one.verdict is None for one in comparison.variants),
         f"The interval over images is the normal interval, at the same level, of a paired bootstrap with "
-        f"{RESAMPLES} resamples of the validation set; it has no part in the verdict."
+        f"{RESAMPLES} resamples of the {split} set; it has no part in the verdict."
         * any(one.image_interval for one in comparison.variants),
         f"Latency is the median of whole calls on one image in fp32, taken in turns on {comparison.hardware}.",
     ]

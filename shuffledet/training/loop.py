@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,7 @@ from shuffledet.training.folder import RunFolder, resume_advice
 from shuffledet.training.pace import PICTURES_SECONDS, Pace
 from shuffledet.training.prepare import Job, freeze
 from shuffledet.training.ranks import ALONE, Ranks
+from shuffledet.training.reuse import reused
 from shuffledet.training.schedule import Schedule
 from shuffledet.training.step import Step
 from shuffledet.weights.checkpoint import Model, save_checkpoint
@@ -80,7 +82,9 @@ class Loop:
             job.teacher.samples if job.teacher else job.dataset.splits["train"],
             job.dataset.splits["val"],
         )
-        cache = ImageCache(train, imgsz, job.device, settings.workers, settings.cache, settings.pixels)
+        reading = imgsz, job.device, settings.workers, settings.cache, settings.pixels
+        key = state.data, state.teacher, network.has_masks, *reading
+        cache = reused("training images", key, lambda: ImageCache(train, *reading))
         can_record = job.device.type == "cuda" and cache.keep and ranks.count == 1
         if settings.graph and not can_record:
             raise InputError("graph=true needs one CUDA device, and training images that fit in its memory")
@@ -98,7 +102,8 @@ class Loop:
         self._captured = graph.CapturedStep(self.step) if records else None
         self._compiles, self.planner.steady = settings.compile, bool(records)
         self.schedule = Schedule(settings, steps, canvas_shape(train, imgsz, network.stride), network.stride)
-        self.evaluator = Evaluator(val[ranks.share], imgsz, self.batch, reuse=settings.cache is not False)
+        evaluator = partial(Evaluator, val[ranks.share], imgsz, self.batch, reuse=settings.cache is not False)
+        self.evaluator = reused("validation images", (*key, self.batch), evaluator)
         self.keep = scoring_filter(val)
         self.validations: dict[int | None, Validation] = {}  # of the best epoch and the latest
         self._rates = torch.zeros(2, device=job.device)

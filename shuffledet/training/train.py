@@ -134,7 +134,7 @@ def _new_loop(settings: Settings, blocks: Blocks, ranks: Ranks, drawn: SavedSpli
     job = prepare(settings, blocks, drawn)
     with memory_advice(job.settings.batch):
         if settings.time and settings.epochs is None:
-            epochs = _epochs_within(seconds(settings.time), job, ranks)
+            epochs = epochs_within(seconds(settings.time), job, ranks)
             job.settings = settle(
                 settings.model_copy(update={"epochs": epochs}), job.dataset, job.model, job.start, job.teacher
             )
@@ -145,7 +145,7 @@ def _new_loop(settings: Settings, blocks: Blocks, ranks: Ranks, drawn: SavedSpli
         )
 
 
-def _epochs_within(limit: float, job: Job, ranks: Ranks) -> int:
+def epochs_within(limit: float, job: Job, ranks: Ranks) -> int:
     """A first guess, from a few steps of a copy. The rate and the other defaults follow from it."""
     loop = Loop(replace(job, model=copy.deepcopy(job.model)), RunState("", job.fresh), ranks)
     middle, times = loop.schedule.steps // 2, []  # a step there costs about what the average one does

@@ -1,6 +1,8 @@
+import json
 import shutil
 
 import pytest
+from scipy import stats
 
 import shuffledet
 from shuffledet import InputError
@@ -25,16 +27,20 @@ def edit(file, old, new):
 
 def test_loose_runs_give_what_their_study_did(finished, copy):
     baseline, variant = shuffledet.compare(copy / "runs", device="cpu").variants
-    assert (baseline.name, variant.name, variant.paired) == ("baseline", "se@p3", True)
+    assert (baseline.name, variant.name, variant.paired) == ("baseline", "se@p3", False)
     assert variant.interval == finished.variants[1].interval
     assert variant.image_interval == finished.variants[1].image_interval
 
 
-def test_runs_with_other_seeds_are_not_paired(runs):
-    edit(runs[1] / "seed-1/config.yaml", "seed: 1", "seed: 5")
-    result = shuffledet.compare(runs, device="cpu")
-    assert not result.variants[1].paired
-    assert "not paired" in result.notes[0]
+def test_a_saved_study_keeps_its_paired_interval(finished, copy):
+    plan = json.loads((copy / "study.json").read_text())
+    del plan["paired"]
+    (copy / "study.json").write_text(json.dumps(plan))
+    baseline, variant = shuffledet.ablate(resume=copy, seeds=3).variants
+    assert variant.paired and not finished.variants[1].paired
+    assert variant.interval == pytest.approx(
+        stats.ttest_rel(variant.scores, baseline.scores).confidence_interval()
+    )
 
 
 def test_a_second_change_is_named(runs):
@@ -84,5 +90,5 @@ def test_what_cannot_be_compared(runs, tmp_path):
 def test_the_bootstrap_draws_the_same_images_for_every_arm(finished):
     matches = [run.matches for run in gather([finished.out]).groups[0].runs]
     together = resampled_scores(matches)
-    assert together == pytest.approx(sum(resampled_scores([one]) for one in matches) / 2)
-    assert together.std() > 0
+    assert together[1] == pytest.approx(resampled_scores(matches[1:])[0]) and together[1].std() > 0
+    assert (resampled_scores(matches, at_50=True) >= together).all()

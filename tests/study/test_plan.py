@@ -25,7 +25,7 @@ class Mine(nn.Module):
 
 
 def plan(folder, cfg=None, **flags):
-    return make_plan(read_request(cfg, flags), StudyFolder(folder))
+    return make_plan(read_request(cfg, flags), StudyFolder(folder)).study
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_the_example_study_reads_with_paths_beside_it_and_flags_on_top():
     plugin = CONFIGS / "spatial_gate.py"
     request = read_request(CONFIGS / "study.yaml", {"seeds": 3, "attention": ["eca"], "plugin": plugin})
     assert [variant.name for variant in request.variants] == ["eca", "ours", "no mosaic"]
-    assert (request.seeds, request.settings["plugin"]) == (3, [str(CONFIGS / "spatial_gate.py")])
+    assert (request.options.seeds, request.settings["plugin"]) == (3, [str(CONFIGS / "spatial_gate.py")])
 
 
 @pytest.mark.parametrize(
