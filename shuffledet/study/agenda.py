@@ -122,7 +122,5 @@ class Agenda:
 
     def _each(self) -> float:
         """The seconds of a whole run."""
-        heard = [
-            now.seconds_left / (1 - now.done) for _, now in self._running.values() if now and now.done < 1
-        ]
+        heard = [time.monotonic() - since + now.seconds_left for since, now in self._running.values() if now]
         return fmean(self._seconds or heard or [0.0])

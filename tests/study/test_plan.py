@@ -52,6 +52,11 @@ def test_the_example_study_reads_with_paths_beside_it_and_flags_on_top():
     ("change", "message"),
     [
         ({"seeds": 1}, "one run cannot show its own noise"),
+        ({"seeds": "many"}, "must be auto or a count"),
+        ({"max_seeds": 9}, "goes with --seeds auto"),
+        ({"jobs": 0}, "--jobs must be a count"),
+        ({"metric": "mAP_50"}, "did you mean 'map50'"),
+        ({"step": ["lr=0.1", "lr=0.1"]}, "the step 'lr=0.1' makes the same experiment"),
         ({"margin": 0.5}, "one point is 0.01"),
         ({"margn": 0.01}, "did you mean 'margin'"),
         ({"variant": "mosiac=0"}, "did you mean 'mosaic'"),
