@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shuffledet.data.batches.augment import MASKS_AT_ONCE, Batch
-from shuffledet.model.heads.outputs import HeadOutput, decode_boxes
+from shuffledet.model.heads.outputs import HeadOutput, cell_grid, decode_boxes
 from shuffledet.objective.iou import complete_iou
 
 POSITIVES = 10  # cells per object, at most
@@ -26,22 +26,30 @@ def pick(per_cell: Tensor, cells: Tensor) -> Tensor:
     return per_cell.flatten(0, 1).index_select(0, cells.flatten()).unflatten(0, cells.shape)
 
 
-def nearby_cells(boxes: Tensor, shape: Sequence[int], strides: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """A window of cells round each box's centre, and which of them exist; both (objects, candidates).
+class Grid:
+    """The cells of one shape of canvas."""
 
-    Looking no further keeps the cost the same for every image size, and small with thousands of objects.
-    """
-    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
-    window = torch.arange(-REACH, REACH + 1, device=boxes.device)
-    cells, exists, first = [], [], 0
-    for stride in strides:
-        rows, columns = shape[0] // stride, shape[1] // stride
-        x = (centres[:, 0, None, None] / stride).long() + window
-        y = (centres[:, 1, None, None] / stride).long() + window[:, None]
-        exists.append(((x >= 0) & (x < columns) & (y >= 0) & (y < rows)).flatten(1))
-        cells.append((first + y.clamp(0, rows - 1) * columns + x.clamp(0, columns - 1)).flatten(1))
-        first += rows * columns
-    return torch.cat(cells, dim=1), torch.cat(exists, dim=1)
+    def __init__(self, shape: Sequence[int], strides: Sequence[int], device: torch.device) -> None:
+        self.cells, self.finest = cell_grid(shape, strides, device), min(strides)
+        candidates, first, window = [], 0, range(-REACH, REACH + 1)
+        for stride in strides:
+            rows, columns = shape[0] // stride, shape[1] // stride
+            candidates += [
+                (x, y, columns - 1, rows - 1, stride, columns, first) for y in window for x in window
+            ]
+            first += rows * columns
+        table = torch.tensor(candidates).T.contiguous().to(device, non_blocking=True)[:, None]
+        self._steps, self._lasts, (self._strides, self._columns, self._firsts) = table.split([2, 2, 3])
+
+    def nearby(self, boxes: Tensor) -> tuple[Tensor, Tensor]:
+        """A window of cells round each box's centre on each level, and which exist; both (objects, candidates).
+
+        Looking no further keeps the cost the same for every image size, and small with thousands of objects.
+        """
+        centres = ((boxes[:, :2] + boxes[:, 2:]) / 2).T.contiguous()[..., None]
+        wanted = (centres / self._strides).long() + self._steps
+        x, y = places = wanted.clamp(min=0).minimum(self._lasts)
+        return self._firsts + y * self._columns + x, (places == wanted).all(dim=0)
 
 
 def covers(boxes: Tensor, centres: Tensor, stride: int) -> Tensor:
@@ -51,16 +59,16 @@ def covers(boxes: Tensor, centres: Tensor, stride: int) -> Tensor:
 
 
 @torch.no_grad()
-def assign(output: HeadOutput, batch: Batch, grid: Tensor, strides: Sequence[int]) -> Assignment:
+def assign(output: HeadOutput, batch: Batch, grid: Grid) -> Assignment:
     """Give each object the cells that already both recognise it and outline it best."""
     images, cells_per_image, classes = output.class_logits.shape
-    cells, usable = nearby_cells(batch.boxes, batch.images.shape[2:], strides)
+    cells, usable = grid.nearby(batch.boxes)
     boxes = batch.boxes[:, None]
-    usable &= covers(boxes, grid[cells, :2], min(strides)) & batch.valid[:, None]
+    usable &= covers(boxes, grid.cells[cells, :2], grid.finest) & batch.valid[:, None]
     cells = cells + batch.owners[:, None] * cells_per_image
 
     # The floors let an object that no cell has found yet still teach some.
-    overlap = complete_iou(pick(decode_boxes(output.side_logits, grid), cells), boxes).clamp(min=0.02)
+    overlap = complete_iou(pick(decode_boxes(output.side_logits, grid.cells), cells), boxes).clamp(min=0.02)
     score = (
         output.class_logits.flatten()[cells * classes + batch.classes[:, None]]
         .float()

@@ -33,8 +33,7 @@ def diou(predicted: Tensor, true: Tensor) -> Tensor:
 def eiou(predicted: Tensor, true: Tensor) -> Tensor:
     """Zhang et al., 2022: and the errors of the width and the height, each by itself."""
     pair = Pair(predicted, true)
-    sides = zip((pair.widths, pair.heights), pair.hull, strict=True)
-    errors = sum((a - b).square() / (hull.square() + EPS) for (a, b), hull in sides)
+    errors = (torch.sub(*pair.sizes).square() / (pair.hull.square() + EPS)).sum(dim=0)
     return 1 - pair.iou + pair.distance / pair.diagonal + errors
 
 
@@ -43,14 +42,10 @@ def siou(predicted: Tensor, true: Tensor) -> Tensor:
     pair = Pair(predicted, true)
     # The paper's 1 − 2 sin²(angle − π/4) is the sine of twice the angle.
     angle = 2 * (pair.offset[0] * pair.offset[1]).abs() / (pair.distance + EPS)
-    shares = (
-        offset.square() / (hull.square() + EPS) for offset, hull in zip(pair.offset, pair.hull, strict=True)
-    )
-    distance = sum(1 - torch.exp((angle - 2) * share) for share in shares)
-    shape = sum(
-        (1 - torch.exp(-(a - b).abs() / (a.maximum(b) + EPS))) ** 4 for a, b in (pair.widths, pair.heights)
-    )
-    return 1 - pair.iou + (distance + shape) / 2
+    shares = pair.offset.square() / (pair.hull.square() + EPS)
+    distance = 1 - torch.exp((angle - 2) * shares)
+    shape = (1 - torch.exp(-torch.sub(*pair.sizes).abs() / (torch.maximum(*pair.sizes) + EPS))) ** 4
+    return 1 - pair.iou + (distance + shape).sum(dim=0) / 2
 
 
 def wiou(predicted: Tensor, true: Tensor, usual: Tensor, alpha: float = 1.9, delta: float = 3) -> Tensor:
@@ -64,7 +59,7 @@ def wiou(predicted: Tensor, true: Tensor, usual: Tensor, alpha: float = 1.9, del
 def nwd(predicted: Tensor, true: Tensor, size: float) -> Tensor:
     """Wang et al., 2021: the Wasserstein distance of two Gaussians, in units of a typical object's `size`."""
     pair = Pair(predicted, true)
-    sides = sum((a - b).square() for a, b in (pair.widths, pair.heights)) / 4
+    sides = torch.sub(*pair.sizes).square().sum(dim=0) / 4
     return 1 - torch.exp(-(pair.distance + sides + EPS).sqrt() / size)
 
 

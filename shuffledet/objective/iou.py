@@ -9,30 +9,32 @@ EPS = 1e-7
 
 
 class Pair:
-    """How two boxes lie. The hull is the smallest box that holds both."""
+    """How two boxes lie. The hull is the smallest box that holds both.
+
+    `sizes`, `hull` and `offset` have x and y along their first dimension, so one operation serves both.
+    """
 
     def __init__(self, a: Tensor, b: Tensor) -> None:
-        ax1, ay1, ax2, ay2 = a.unbind(-1)
-        bx1, by1, bx2, by2 = b.unbind(-1)
-        a_width, a_height, b_width, b_height = ax2 - ax1, ay2 - ay1 + EPS, bx2 - bx1, by2 - by1 + EPS
-        self.widths, self.heights = (a_width, b_width), (a_height, b_height)
+        corners = (box.movedim(-1, 0).contiguous().split(2) for box in torch.broadcast_tensors(a, b))
+        (a_low, a_high), (b_low, b_high) = corners
+        a_size, b_size = self.sizes = a_high - a_low + EPS, b_high - b_low + EPS
 
-        shared_width, shared_height = ax2.minimum(bx2) - ax1.maximum(bx1), ay2.minimum(by2) - ay1.maximum(by1)
-        shared = shared_width.clamp(min=0) * shared_height.clamp(min=0)
-        self.union = a_width * a_height + b_width * b_height - shared + EPS
+        shared_size = a_high.minimum(b_high) - a_low.maximum(b_low)
+        shared = torch.mul(*shared_size.clamp(min=0))
+        self.union = torch.mul(*a_size) + torch.mul(*b_size) - shared + EPS
         self.iou = shared / self.union
 
-        self.hull = a_width + b_width - shared_width, a_height + b_height - shared_height
-        self.offset = (ax1 + ax2 - bx1 - bx2) / 2, (ay1 + ay2 - by1 - by2) / 2  # of the centres
+        self.hull = a_size + b_size - shared_size
+        self.offset = (a_low + a_high - (b_low + b_high)) / 2  # of the centres
         # Both are squared.
-        self.diagonal = self.hull[0].square() + self.hull[1].square() + EPS
-        self.distance = self.offset[0].square() + self.offset[1].square()
+        self.diagonal = self.hull.square().sum(dim=0) + EPS
+        self.distance = self.offset.square().sum(dim=0)
 
 
 def complete_iou(a: Tensor, b: Tensor) -> Tensor:
     """IoU, less penalties for distant centres and unlike shapes (Zheng et al., 2020)."""
     pair = Pair(a, b)
-    a_angle, b_angle = (torch.atan(w / h) for w, h in zip(pair.widths, pair.heights, strict=True))
+    a_angle, b_angle = (torch.atan(width / height) for width, height in pair.sizes)
     unlike = (a_angle - b_angle).square() * (4 / math.pi**2)
     weight = (unlike / (1 - pair.iou + unlike + EPS)).detach()
     return pair.iou - pair.distance / pair.diagonal - weight * unlike

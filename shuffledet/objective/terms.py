@@ -10,8 +10,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from shuffledet.data.batches.augment import MASKS_AT_ONCE, Batch, box_points
-from shuffledet.model.heads.outputs import BINS, HeadOutput, cell_grid, decode_boxes
-from shuffledet.objective.assign import assign, covers, pick, without_spare_slots
+from shuffledet.model.heads.outputs import BINS, HeadOutput, decode_boxes
+from shuffledet.objective.assign import Grid, assign, covers, pick, without_spare_slots
 from shuffledet.objective.box_losses import BoxLoss
 from shuffledet.objective.distillation import Distillation
 from shuffledet.settings.schema import Resolved
@@ -48,6 +48,7 @@ class Objective(nn.Module):
         super().__init__()
         self.settings, self.strides, self.sum_ranks = settings, strides, sum_ranks
         self.distillation, self.box_loss = distillation, box_loss or BoxLoss(settings, torch.device("cpu"))
+        self._grids: dict[torch.Size, Grid] = {}
 
     def forward(self, output: HeadOutput, batch: Batch, maps: Sequence[Tensor] = ()) -> dict[str, Tensor]:
         """`maps` are the head's inputs. Summed over ranks, the losses are the whole batch's."""
@@ -66,8 +67,9 @@ class Objective(nn.Module):
         return losses
 
     def match(self, output: HeadOutput, batch: Batch) -> Matched:
-        grid = cell_grid(batch.images.shape[2:], self.strides, batch.images.device)
-        assignment = assign(output, batch, grid, self.strides)
+        if (shape := batch.images.shape[2:]) not in self._grids:
+            self._grids[shape] = Grid(shape, self.strides, batch.images.device)
+        grid, assignment = self._grids[shape].cells, assign(output, batch, self._grids[shape])
         batch, (cells, targets) = without_spare_slots(batch, assignment, len(batch.images) * len(grid))
         totals = self.sum_ranks(torch.stack([targets.sum(), (targets > 0).sum()])).clamp(min=1)
         return Matched(batch, output, grid, cells, targets, pick(output.side_logits, cells).float(), *totals)

@@ -80,9 +80,9 @@ class Step:
             # Ranks agree on their mean change, so that any of them holds the whole state.
             change = self.ranks.sum(self.statistics - before) / self.ranks.count
             # A NaN in either spoils the step.
-            self.optimizer.gradient[:1] += 0 * (change.sum() + losses.sum())
+            self.optimizer.gradient[:1].add_(0 * (change.sum() + losses.sum()))
             finite = self._update(lr, due)
-            self.statistics.copy_(torch.where(finite, before + change, before))
+            torch.where(finite, before + change, before, out=self.statistics)
             self.ema_weights.lerp_(self.optimizer.weights, ema_weight)
             self.ema_statistics.lerp_(self.statistics, ema_weight)
             for name, loss in zip([*names, "steps"], [*torch.where(finite, losses, 0), finite], strict=True):

@@ -8,14 +8,15 @@ from torch.nn import functional as F
 from torchvision.ops import complete_box_iou_loss
 
 from shuffledet.data.batches.augment import MASK_POINTS, Batch, box_points
-from shuffledet.model.heads.outputs import HeadOutput, cell_grid, decode_boxes
-from shuffledet.objective.assign import assign
+from shuffledet.model.heads.outputs import HeadOutput, decode_boxes
+from shuffledet.objective.assign import Grid, assign
 from shuffledet.objective.iou import complete_iou
 from shuffledet.objective.terms import Objective
 from shuffledet.settings.schema import Settings
 
 STRIDES, SIDE = [8, 16, 32], 96
-GRID = cell_grid((SIDE, SIDE), STRIDES, torch.device("cpu"))
+CANVAS = Grid((SIDE, SIDE), STRIDES, torch.device("cpu"))
+GRID = CANVAS.cells
 SEEDED = settings(max_examples=20, derandomize=True, deadline=None)
 
 
@@ -109,12 +110,12 @@ def test_losses_match_a_plain_slow_version(seed):
 )
 def test_a_thin_box_has_a_positive_cell(box):
     output, batch = scene(0, [box])
-    assert assign(output, batch, GRID, STRIDES).scores.max() > 0
+    assert assign(output, batch, CANVAS).scores.max() > 0
 
 
 def test_twin_boxes_never_share_a_cell():
     output, batch = scene(0, [[10, 10, 60, 60]] * 4)
-    cells, scores = assign(output, batch, GRID, STRIDES)
+    cells, scores = assign(output, batch, CANVAS)
     assert 0 < len(cells[scores > 0]) == len(cells[scores > 0].unique())
 
 
@@ -130,6 +131,6 @@ def test_a_batch_of_padding_alone_teaches_only_the_background(dtype):
 
 def test_two_thousand_objects_all_get_cells():
     corners = torch.cartesian_prod(torch.arange(50), torch.arange(40)) * 16.0
-    grid = cell_grid((800, 800), STRIDES, torch.device("cpu"))
-    output, batch = scene(0, torch.cat([corners, corners + 16], dim=1), 800, len(grid))
-    assert (assign(output, batch, grid, STRIDES).scores.amax(dim=1) > 0).all()
+    grid = Grid((800, 800), STRIDES, torch.device("cpu"))
+    output, batch = scene(0, torch.cat([corners, corners + 16], dim=1), 800, len(grid.cells))
+    assert (assign(output, batch, grid).scores.amax(dim=1) > 0).all()

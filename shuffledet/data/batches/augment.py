@@ -63,18 +63,16 @@ def warp(plan: Plan, shape: Sequence[int]) -> Tensor:
         return torch.where(top[:, :, None], halves[:, :1], halves[:, 1:])
 
     def by_row(values: Tensor) -> Tensor:
-        halves = torch.where(top[:, None], values[:, :2], values[:, 2:])
-        return torch.where(left[:, None], halves[:, 0, :, None], halves[:, 1, :, None])
+        halves = torch.where(top[:, None], *values.split(2, dim=-2))
+        return torch.where(left[:, None], *halves[..., None].unbind(-3))
 
     def read(pixels: Tensor, index: Tensor) -> Tensor:
-        return pixels.expand(len(index), -1).gather(1, index.flatten(1)).view_as(index)
+        rows = index.flatten(0, 1).flatten(1)
+        return pixels.expand(len(rows), -1).gather(1, rows).view_as(index)
 
-    columns, across = by_column(column), by_column(across)
     upper_row = plan.starts[..., None] + row * pitch
-    upper, lower = (
-        _blend(read(plan.pixels, index), read(plan.pixels[1:], index), across)
-        for index in (by_row(upper_row) + columns, by_row(upper_row + pitch) + columns)
-    )
+    index = by_row(torch.stack([upper_row, upper_row + pitch])).add_(by_column(column))
+    upper, lower = _blend(read(plan.pixels, index), read(plan.pixels[1:], index), by_column(across))
     return _blend(upper, lower, by_row(down))[..., None].view(torch.uint8)
 
 
