@@ -1,7 +1,8 @@
 """Turns whatever a user gives as MODEL or WEIGHTS into a model."""
 
+import re
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from shuffledet.errors import InputError
 from shuffledet.files import user_path
@@ -49,10 +50,23 @@ def locate(weights: str | Path) -> Path:
     if (last := path / "last.safetensors").is_file():
         raise InputError(f"{weights}: this run has no best weights yet; resume it, or name {last}")
     if not path.is_file():
-        raise InputError(
-            f"{weights}: no such weights file (nothing is downloaded unless it is named as hf://...)"
-        )
+        raise InputError(f"{weights}: no such weights file{_where_to_get(path)}")
     return path
+
+
+def _where_to_get(path: Path) -> str:
+    """Ultralytics downloads its official weights unasked, so its users expect the bare name to do."""
+    name = PureWindowsPath(path).name.lower()  # either slash, as the path may come from another machine
+    official = re.fullmatch(r"yolo(11|v8)[nsmlx](-seg)?\.pt", name)
+    if not official:
+        return " (nothing is downloaded unless it is named as hf://...)"
+    source = f"give hf://Ultralytics/YOLO{official[1]}/{name} in its place"
+    if official.groups() == ("v8", "-seg"):  # these are not known to be on the hub
+        source = "fetch it from https://github.com/ultralytics/assets/releases"
+    return (
+        f", and nothing is downloaded unless you name it. For Ultralytics' own (AGPL-3.0), {source}. "
+        f"To train from scratch, give --model {name.removesuffix('.pt')}"
+    )
 
 
 def _fetch(address: str) -> Path:
