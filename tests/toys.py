@@ -101,6 +101,7 @@ def same_tensors(first, second):
 
 def in_format_1(settings):
     newer = ("format", "warmup_steps", "freeze_norms", "skip_ignored", "pixels", "class_branch")
+    newer += ("flipud", "classes", "tensorboard")
     return {key: value for key, value in settings.items() if key not in newer}
 
 

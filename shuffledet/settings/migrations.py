@@ -9,6 +9,8 @@ FORMAT = 2  # of saved settings
 # What a run of format 1 did, where a setting now decides.
 _IN_FORMAT_1 = {"warmup_steps": 10, "freeze_norms": False, "skip_ignored": False, "pixels": "min-max"}
 _IN_FORMAT_1 |= {"class_branch": "by-rows", "plugin_rows": "attention"}
+# Runs are compared by their saved settings, so one that lacks these must equal one that leaves them off.
+_OFF_UNLESS_SAVED = {"flipud": 0.0}
 _SPELLED_OUT_IN_FORMAT_1 = {"plugin", "compile", "graph", "muon_rows", "grow", "focus", "brightness"}
 
 
@@ -18,7 +20,7 @@ def upgraded(saved: Mapping[str, Any], source: object = "") -> dict[str, Any]:
     number = values.pop("format", 1)
     if number not in range(1, FORMAT + 1):
         raise InputError(f"{source}: it has format {number!r:.20}, which needs a newer shuffledet")
-    return (_IN_FORMAT_1 if number == 1 else {}) | values
+    return _OFF_UNLESS_SAVED | (_IN_FORMAT_1 if number == 1 else {}) | values
 
 
 def is_saved(values: Mapping[str, Any]) -> bool:

@@ -116,6 +116,7 @@ class Settings(BaseModel):
     zoom: Annotated[Fraction, Field(lt=1)] = 0.4
     shift: Fraction = 0.1
     mirror: Fraction | None = None
+    flipud: Fraction = 0.0
     hue: Fraction = 0.015
     saturation: Fraction = 0.4
     brightness: Fraction = 0.3

@@ -53,6 +53,7 @@ class Schedule:
             zoom=settings.zoom / 2 if closing else settings.zoom,
             shift=settings.shift,
             mirror=settings.mirror,
+            flipud=settings.flipud,
             hue=settings.hue,
             saturation=settings.saturation,
             brightness=settings.brightness,

@@ -25,6 +25,7 @@ LOOKS = st.builds(
     zoom=st.floats(0, 0.5),
     shift=st.floats(0, 0.5),
     mirror=st.floats(0, 1),
+    flipud=st.floats(0, 1),
 )
 BUSY = Augmentation((64, 64), 64, 1, 0.5, 0.4, 0.1, 0.5, 0.02, 0.5, 0.3)
 
@@ -102,6 +103,29 @@ def test_with_no_augmentation_an_image_comes_through_unchanged(samples):
     batch = batch_of(planner(samples[1:2], batch=1), 0, augmentation)
     assert np.array_equal((batch.images[0].permute(1, 2, 0) * 255).round(), Image.open(samples[1].file))
     assert batch.boxes[batch.valid].numpy() == pytest.approx(samples[1].boxes, abs=1e-4)
+
+
+def test_a_vertical_flip_turns_the_pixels_boxes_masks_and_ignored_regions(samples):
+    wedge = [np.array([[10.0, 4], [40, 4], [10, 30]])]
+    boxes, ignored = np.array([[10.0, 4, 40, 30], [50, 2, 70, 12]]), np.array([False, True])
+    source = planner([replace(samples[1], boxes=boxes, ignored=ignored, outlines=[wedge, None])], batch=1)
+    upright, turned = (batch_of(source, 0, Augmentation((64, 80), 80, flipud=chance)) for chance in (0, 1))
+    assert torch.equal(turned.images, upright.images.flip(2))
+    assert turned.boxes[0].tolist() == pytest.approx([10, 34, 40, 60])
+    assert turned.ignored[0, 2:].tolist() == pytest.approx([50, 52, 70, 62])
+    before, after = (batch.masks[0].view(20, 20) for batch in (upright, turned))
+    assert torch.allclose(after, before.flip(0), atol=1e-3) and (after - before).abs().mean() > 0.3
+
+
+def test_vertical_flips_leave_the_other_draws_alone(samples):
+    source = planner(samples, batch=64)
+    plain, flipped = (source.plan(0, replace(BUSY, flipud=chance)) for chance in (0, 0.25))
+    assert torch.equal(plain.colours, flipped.colours)
+    assert torch.equal(plain.tile_frames[..., ::2], flipped.tile_frames[..., ::2])
+    shares = [
+        (plan.tile_frames[..., 1] > plan.tile_frames[..., 3]).float().mean() for plan in (plain, flipped)
+    ]
+    assert shares == [0, pytest.approx(0.25, abs=0.08)]
 
 
 def test_colour_changes_keep_grey_grey():

@@ -23,13 +23,15 @@ def more(tmp_path):
     return load_dataset(data).splits["val"], data.parent / "images/val"
 
 
-def test_kept_maps_follow_the_pixels(quick):
-    loop = toys.loop(quick | {"hue": 0, "saturation": 0, "brightness": 0, "start_size": 1})
+@pytest.mark.parametrize("flipud", [0, 0.5])
+def test_kept_maps_follow_the_pixels(quick, flipud):
+    loop = toys.loop(quick | {"hue": 0, "saturation": 0, "brightness": 0, "start_size": 1, "flipud": flipud})
     pictures = [Image.open(sample.file).resize((64, 64)) for sample in loop.planner.cache.samples]
     kept = torch.stack(
         [torch.tensor(list(p.tobytes())).view(64, 64, 3).movedim(2, 0) / 255 for p in pictures]
     )
     plan, shape = loop.plan_step(0)
+    assert (plan.tile_frames[..., 1] > plan.tile_frames[..., 3]).any() == bool(flipud)
     targets, shown = warp_maps(kept[plan.images].transpose(1, 2).flatten(2, 3), plan, shape, shape)
     pixels = render(plan, shape).images.permute(0, 2, 3, 1).flatten(0, 2)
     errors = (targets - pixels).abs().amax(dim=1)

@@ -1,4 +1,4 @@
-"""The device's half of augmentation: mosaic, zoom, shift and mirror as one warp, then colour."""
+"""The device's half of augmentation: mosaic, zoom, shift and flips as one warp, then colour."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -35,12 +35,14 @@ class Augmentation:
     hue: float = 0.0
     saturation: float = 0.0
     brightness: float = 0.0
+    flipud: float = 0.0
 
 
 class Plan(NamedTuple):
     """Canvases of four tiles each, and their objects in one list, padded to a round length.
 
-    A frame is where the top-left and the bottom-right corner of something land: mirrored, x1 > x2.
+    A frame is where the top-left and the bottom-right corner of something land: mirrored, x1 > x2, and
+    upside down, y1 > y2.
     """
 
     pixels: Tensor  # the cache's vector
@@ -144,6 +146,9 @@ class Planner:
         slack = np.abs(high - low - extent) / 2 + augmentation.shift * (high - low)
         anywhere = spread(4, 2)
         extent[..., 0] *= np.where((spread(4) + 1) / 2 < augmentation.mirror, -1, 1)
+        # A generator of its own, so that this setting moves none of the other draws.
+        flips = np.random.default_rng([self.seed, step, 3]).random((self.batch, 4))[self.share]
+        extent[..., 1] *= np.where(flips < augmentation.flipud, -1, 1)
         aimed = ((0.5 - aims) * extent + 0.3 * (high - low) * anywhere).clip(-slack, slack)
         centre = (low + high) / 2 + np.where(np.isnan(aims), slack * anywhere, aimed)
         tile_frames = np.concatenate([centre - extent / 2, centre + extent / 2], axis=2)
