@@ -16,6 +16,8 @@ class Rle(TypedDict):
 
 # One object's mask: the (points, 2) polygons of its parts, or its run lengths.
 Outline = list[np.ndarray] | Rle
+# Each class that is learnt → the dataset's own classes that it stands for.
+Groups = dict[str, list[str]]
 
 
 @dataclass(slots=True)
@@ -56,6 +58,8 @@ class Dataset:
     splits: dict[str, list[Sample]]
     findings: list[Finding] = field(default_factory=list)
     drawn_split: bool = False  # the files had no validation split, so one was drawn
+    groups: Groups | None = None  # if classes were left out or merged
+    whole: "Dataset | None" = None  # as it was before that
 
 
 @dataclass(slots=True)

@@ -55,6 +55,7 @@ def train(
     plugin: o.Plugin = None,
     scale: o.Scale = None,
     nc: o.Nc = None,
+    classes: o.Classes = None,
     imgsz: o.Imgsz = None,
     batch: o.Batch = None,
     epochs: o.Epochs = None,
@@ -70,6 +71,7 @@ def train(
     ] = None,
     device: o.Device = None,
     precision: o.Precision = None,
+    tensorboard: Annotated[bool | None, Option(help="Write each epoch for TensorBoard too.")] = None,
     pairs: o.Set = None,
     as_json: o.Json = False,
 ) -> None:
@@ -96,6 +98,7 @@ def val(
         str | None, Option(metavar="FILE", help="Score this COCO results file instead.")
     ] = None,
     split: Annotated[str | None, Option(help="train, val, test or all.  [default: val]")] = None,
+    classes: o.Classes = None,
     save_json: Annotated[
         str | None, Option(metavar="FILE", help="Save the detections as COCO results.")
     ] = None,

@@ -39,6 +39,10 @@ Teacher = Annotated[
 Unlabelled = Annotated[str | None, Option(metavar="DIR", help="More images, for the teacher to teach on.")]
 Scale = Annotated[str | None, Option(help="Which of a model file's scales: n, s, m, l or x.")]
 Nc = Annotated[int | None, Option(help="The number of classes.")]
+Classes = Annotated[
+    str | None,
+    Option(metavar="A,B,NEW=C+D", help="Keep only these of the dataset's classes, and merge those with a +."),
+]
 Imgsz = Annotated[int | None, Option(help="The long side, in pixels.  [default: the weights', else 640]")]
 Batch = Annotated[int | None, Option(help="Images in a batch.")]
 Epochs = Annotated[int | None, Option(help="Passes over the data.  [default: from its size]")]

@@ -4,7 +4,6 @@ import io
 import json
 import logging
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -14,11 +13,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from shuffledet.logs import log
+from shuffledet.logs import log, message_of
+from shuffledet.logs import plain as plain
 
 # Under torchrun, one rank speaks for all.
 SPEAKS = os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
-_CONTROL_CODES = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def _console(stream: Any, stderr: bool) -> Console:
@@ -29,10 +28,6 @@ def _console(stream: Any, stderr: bool) -> Console:
 
 
 out, err = _console(sys.stdout, stderr=False), _console(sys.stderr, stderr=True)
-
-
-def plain(text: object) -> str:
-    return _CONTROL_CODES.sub(lambda code: ascii(code[0])[1:-1], str(text))
 
 
 def say(text: str, style: str = "") -> None:
@@ -46,8 +41,7 @@ def complain(message: str) -> None:
 
 class _LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        warns = record.levelno >= logging.WARNING
-        say(f"warning: {record.getMessage()}" if warns else record.getMessage(), "yellow" if warns else "")
+        say(message_of(record), "yellow" if record.levelno >= logging.WARNING else "")
 
 
 log.addHandler(_LogHandler())

@@ -150,11 +150,12 @@ class Detector:
             named = [index for index, name in enumerate(self.names) if name == wanted]
             if not named and "," in str(wanted):
                 named = self.pick_classes(part.strip() for part in str(wanted).split(",")) or []
-            if not named and not (str(wanted).isdecimal() and int(wanted) < len(self.names)):
+            number = str(wanted).removeprefix("#")
+            if not named and not (number.isdecimal() and int(number) < len(self.names)):
                 raise InputError(
                     f"--classes: the model has no class '{wanted}'; {suggest(wanted, self.names)}"
                 )
-            chosen += named or [int(wanted)]
+            chosen += named or [int(number)]
         return chosen
 
     def canvas(self, picture: Picture) -> tuple[int, int]:

@@ -83,7 +83,7 @@ def export(
     engine = format_module(EXPORTED[path.suffix.lower()])
     model = prompted(load_weights(weights, load_plugins(plugin)), prompt, encoder)
     model.imgsz = usable_imgsz(model.imgsz if imgsz is None else imgsz, model.network.stride)
-    dataset = read_splits(weights, data, ["val", *["train"] * int8]) if data else None
+    dataset = read_splits(weights, model.names, data, ["val", *["train"] * int8]) if data else None
     matched = match_classes(model.names, dataset.names, bool(prompt)) if dataset else {}
 
     with TemporaryDirectory() as folder:

@@ -8,12 +8,14 @@ import numpy as np
 
 from shuffledet.data.dataset import load_dataset
 from shuffledet.data.locating.paths import absolute
+from shuffledet.data.selection import choose_groups, recall_groups, regroup
 from shuffledet.data.splits.saved import read_saved_split, saved_with
 from shuffledet.errors import InputError
 from shuffledet.files import user_path
 from shuffledet.logs import log, report_findings
 from shuffledet.metrics.results import read_and_score, write_results
 from shuffledet.metrics.scores import Evaluation, score
+from shuffledet.settings.schema import classes_text
 from shuffledet.structures import Dataset, Detections, Sample
 
 
@@ -23,6 +25,7 @@ def val(
     *,
     predictions: str | Path | None = None,
     split: str = "val",
+    classes: object = None,
     imgsz: int | None = None,
     batch: int = 8,
     max_det: int | None = None,
@@ -40,6 +43,7 @@ def val(
     """Score `weights`, or the COCO results file `predictions`, on a split of `data`.
 
     Precision and recall are taken at `conf`, if it is given. `out` is a folder for the error report.
+    `classes` keeps or merges the dataset's, as for `train`; by default, as the weights were trained.
     """
     if data is None or (weights is None) == (predictions is None):
         raise InputError("val needs --data, and either WEIGHTS or --predictions FILE")
@@ -49,9 +53,10 @@ def val(
         raise InputError(f"--conf must be from 0 to 1, not {conf}")
     report = _reporter(out, str(weights or predictions))
     if weights is None:
-        if imgsz or tile or save_json or prompt or encoder:
+        if imgsz or tile or save_json or prompt or encoder or classes is not None:
             raise InputError(
-                "--imgsz, --tile, --prompt, --encoder and --save-json need WEIGHTS; a results file is scored as it is"
+                "--imgsz, --tile, --classes, --prompt, --encoder and --save-json need WEIGHTS; "
+                "a results file is scored as it is"
             )
         return report(*read_and_score(user_path(str(predictions)), data, split, max_det, conf))
 
@@ -69,7 +74,7 @@ def val(
     detector = load(
         weights, device=device, precision=precision or SCORING, prompt=prompt, encoder=encoder, plugin=plugin
     )
-    dataset = read_splits(weights, data, [split])
+    dataset = read_splits(weights, detector.names, data, [split], classes)
     samples, matched = dataset.splits[split], match_classes(detector.names, dataset.names, bool(prompt))
     if not tile:
         detector.mention_tiles(np.median([max(sample.width, sample.height) for sample in samples]), imgsz)
@@ -100,7 +105,12 @@ def _reporter(
     return report
 
 
-def read_splits(weights: str | Path, data: str | Path, splits: list[str]) -> Dataset:
+def read_splits(
+    weights: str | Path, names: Sequence[str], data: str | Path, splits: list[str], classes: object = None
+) -> Dataset:
+    """The dataset as the run of these weights, whose classes are `names`, saw it."""
+    from shuffledet.weights.loading import trained_groups
+
     drawn = saved_with(weights)
     dataset = load_dataset(data, splits, drawn=drawn)
     report_findings(dataset.findings)
@@ -109,7 +119,9 @@ def read_splits(weights: str | Path, data: str | Path, splits: list[str]) -> Dat
             f"{weights} has no split.yaml beside it, so if it was trained on {data}, "
             "these may be some of its training images"
         )
-    return dataset
+    if classes is not None:
+        return regroup(dataset, choose_groups(classes_text(classes), dataset.names))
+    return regroup(dataset, recall_groups(trained_groups(weights, names), dataset.names))
 
 
 def _holds_results(path: Path) -> bool:

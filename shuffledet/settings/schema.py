@@ -26,6 +26,17 @@ def _with_unit(value: object) -> object:
     return text
 
 
+def classes_text(value: object) -> str:
+    """A list or a mapping of classes, as `--classes` spells it. A number is a class's place, and never its name."""
+
+    def word(item: object) -> str:
+        if isinstance(item, Mapping):
+            return ",".join(f"{name}={'+'.join(map(word, listed(own)))}" for name, own in item.items())
+        return f"#{item}" if type(item) is int else str(item)
+
+    return ",".join(map(word, listed(value)))
+
+
 def seconds(duration: str) -> float:
     units = {"h": 3600, "m": 60, "s": 1}
     return sum(float(amount) * units[unit] for amount, unit in re.findall(r"([\d.]+) ?([hms])", duration))
@@ -70,6 +81,7 @@ class Settings(BaseModel):
     class_branch: Literal["auto", "by-rows"] = "auto"
     plugin_rows: Literal["auto", "attention"] = "auto"
     nc: Annotated[Whole | None, Role.COMMON] = None
+    classes: Annotated[Annotated[str, BeforeValidator(classes_text)] | None, Role.COMMON] = None
     imgsz: Annotated[Whole | None, Role.FLAG] = None
     batch: Annotated[Count | None, Role.FLAG] = None
     epochs: Annotated[Annotated[Whole, Field(le=100_000)] | None, Role.FLAG] = None
@@ -83,6 +95,7 @@ class Settings(BaseModel):
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Role.CIRCUMSTANCE | Role.FLAG] = "auto"
     workers: Annotated[Annotated[Whole, Field(le=256)] | None, Role.MACHINE] = None
     cache: Annotated[bool | None, Role.MACHINE] = None
+    tensorboard: Annotated[bool, Role.MACHINE] = False
     compile: Annotated[bool, Role.CIRCUMSTANCE] = False
     graph: Annotated[bool | None, Role.CIRCUMSTANCE] = None
 

@@ -43,6 +43,8 @@ class RunFolder:
         self.best = self.path / "best.safetensors"
         self.last = self.path / "last.safetensors"
         self.metrics = self.path / "metrics.csv"
+        self.log = self.path / "train.log"
+        self.events = self.path / "tensorboard"
         self.matches = self.path / "matches.npz"
         self.result = self.path / "result.json"  # written last, so it marks a finished run
 

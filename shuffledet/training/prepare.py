@@ -10,6 +10,8 @@ from torch import nn
 from shuffledet.data.batches.letterbox import usable_imgsz
 from shuffledet.data.checks.sizes import size_findings
 from shuffledet.data.dataset import load_dataset
+from shuffledet.data.names import sided_classes
+from shuffledet.data.selection import choose_groups, parted_from_mirror_image, regroup
 from shuffledet.data.splits.saved import SavedSplit, saved_with
 from shuffledet.errors import InputError
 from shuffledet.hardware import pick_device, pick_precision
@@ -60,7 +62,7 @@ def prepare(settings: Settings, blocks: Blocks = BLOCKS, drawn: SavedSplit | Non
     source, spec = _starting_point(settings, blocks)
     start = source and (settings.weights or settings.model)
     kept = drawn or next(filter(None, (saved_with(run) for run in (start, settings.teacher) if run)), None)
-    dataset = read_data(settings.data, has_head(spec, blocks, Segment), kept, extend=not drawn)
+    dataset = read_data(settings, has_head(spec, blocks, Segment), kept, extend=not drawn)
     if settings.nc not in (None, len(dataset.names)):
         raise InputError(f"--nc {settings.nc} was given, but the dataset has {len(dataset.names)} classes")
 
@@ -68,6 +70,7 @@ def prepare(settings: Settings, blocks: Blocks = BLOCKS, drawn: SavedSplit | Non
     network = _build(spec, settings, dataset.names, source, blocks)
     imgsz = settings.imgsz if settings.imgsz is not None else source.imgsz if source else 640
     model = Model(network, dataset.names, usable_imgsz(imgsz, network.stride), settings.pixels)
+    model.groups = dataset.groups
     samples, strides = dataset.splits["train"], network.head.strides
     model.photo_side = int(np.median([max(sample.width, sample.height) for sample in samples]))
     report_findings(size_findings(samples, model.imgsz, 2 * (BINS - 1) * max(strides)))
@@ -190,9 +193,13 @@ def _build(
     return network
 
 
-def read_data(data: str, masks: bool, drawn: SavedSplit | None, extend: bool = False) -> Dataset:
-    dataset = load_dataset(data, ["train", "val"], masks=masks, drawn=drawn, extend=extend)
+def read_data(settings: Settings, masks: bool, drawn: SavedSplit | None, extend: bool = False) -> Dataset:
+    dataset = load_dataset(str(settings.data), ["train", "val"], masks=masks, drawn=drawn, extend=extend)
     report_findings(dataset.findings)
+    if settings.classes is not None:
+        dataset = regroup(dataset, choose_groups(settings.classes, dataset.names))
+        if all(sample.ignored.all() for sample in dataset.splits["train"]):
+            raise InputError(f"--classes {settings.classes} leaves no object in the training images")
     return dataset
 
 
@@ -208,6 +215,11 @@ def settle(
     }
     if settings.box_loss.lower() == "nwd" and not settings.nwd_size:
         facts["nwd_size"] = usual_size(dataset, model.imgsz)
+    if settings.mirror is None and parted_from_mirror_image(dataset) and not sided_classes(dataset.names):
+        log.info(
+            "mirroring is off, since it would falsify a class that is kept; --set mirror=0.5 turns it on"
+        )
+        facts["mirror"] = 0.0
     return Resolved.model_validate(
         dict(settings)
         | choose_defaults(

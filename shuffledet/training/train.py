@@ -20,7 +20,7 @@ from shuffledet.errors import InputError, counted
 from shuffledet.fast.allocator import keep_freed_memory
 from shuffledet.files import write_text
 from shuffledet.hardware import current, describe, memory_advice, pick_device, pick_precision
-from shuffledet.logs import log
+from shuffledet.logs import log, transcribed
 from shuffledet.metrics.scores import Evaluation
 from shuffledet.model.plugins import load_plugins
 from shuffledet.model.registry import Blocks
@@ -33,6 +33,7 @@ from shuffledet.training.folder import RunFolder, locked
 from shuffledet.training.loop import Loop, Progress, RunState
 from shuffledet.training.prepare import Job, fingerprint, prepare, read_data, settle
 from shuffledet.training.ranks import ALONE, Ranks, join
+from shuffledet.training.records import event_writer, recording
 from shuffledet.training.teacher import open_teacher
 from shuffledet.weights.checkpoint import Model, read_checkpoint
 
@@ -56,6 +57,7 @@ class TrainResult(Evaluation):
         return Evaluation.to_json(self) | paths | counts
 
 
+@transcribed()  # from the start, since reading --cfg has things to say
 def train(
     model: str | Path | None = None,
     data: str | Path | None = None,
@@ -95,7 +97,10 @@ def run(
         raise InputError("with --max-restarts, give --out, so that a restarted job finds its checkpoint")
     device, blocks = pick_device(settings.device), load_plugins(settings.plugin)
     with _alone_in_this_process(), keep_freed_memory(), current(device), ExitStack() as stack:
+        transcript = stack.enter_context(transcribed())
         # Bad input is refused before a folder is made.
+        if settings.tensorboard:
+            event_writer()
         loop = None if resume else _new_loop(settings, blocks, ranks, drawn)
         restarted = ranks.restarted()
         folder = RunFolder(ranks.from_leader(lambda: settings.out or new_folder("train")))
@@ -109,14 +114,22 @@ def run(
             loop = _resumed_loop(settings, *checkpoint, blocks, ranks, drawn)
         loop = loop or _new_loop(settings, blocks, ranks, drawn)
 
+        record = stack.enter_context(recording(loop, folder, transcript)) if ranks.leads else None
+
+        def report(now: Progress) -> None:
+            for listener in filter(None, (record, on_progress)):
+                listener(now)
+
         _announce(loop, folder)
         with memory_advice(loop.batch), torch.random.fork_rng([device] if device.type == "cuda" else []):
             if pictures and ranks.leads and not loop.state.step:
                 augmentation = loop.schedule.augmentation(loop.schedule.steps * 3 // 4)
                 batch = render(loop.planner.plan(0, augmentation), augmentation.shape)
                 draw_batch(batch, loop.ema.names, folder.path / "train_batch.jpg")
-            loop.run(folder, started, on_progress or (lambda _: None))
-            return _finish(loop, folder, blocks, pictures)
+            loop.run(folder, started, report)
+            result = _finish(loop, folder, blocks, pictures)
+        transcript.add(f"finished; {folder.best.name} has the weights of epoch {result.best_epoch}")
+        return result
 
 
 @contextmanager
@@ -192,7 +205,9 @@ def _claim(folder: RunFolder, job: Job, restarted: bool) -> None:
         )
     write_text(folder.config, config)
     if job.dataset.drawn_split:
-        save_split(job.dataset, folder.path)
+        save_split(
+            job.dataset.whole or job.dataset, folder.path
+        )  # images are known again by all their labels
 
 
 def _resumed_loop(
@@ -207,7 +222,7 @@ def _resumed_loop(
     if not isinstance(progress, dict):
         raise InputError(f"{settings.out}: last.safetensors holds weights alone, and no run to continue")
     state, device = RunState(**progress), pick_device(settings.device)
-    dataset = read_data(str(settings.data), model.network.has_masks, drawn)
+    dataset = read_data(settings, model.network.has_masks, drawn)
     if fingerprint(dataset) != state.data:
         raise InputError(
             f"{settings.data}: the dataset has changed since this run began, so the run cannot continue"

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.numpy
+from pydantic import TypeAdapter
 from torch import Tensor
 
 from shuffledet.data.batches.letterbox import GREY
@@ -19,6 +21,7 @@ from shuffledet.model.network import Network
 from shuffledet.model.plugins import is_core
 from shuffledet.model.registry import BLOCKS, Block, Blocks
 from shuffledet.model.spec import ModelSpec
+from shuffledet.structures import Groups
 
 FORMAT = 2
 _TRAINING = "training/"  # the prefix of tensors that only a resumed run reads
@@ -33,6 +36,7 @@ class Model:
     imgsz: int = 640
     pixels: str = PIXEL_RULE
     photo_side: int | None = None  # the usual long side of its training images, before they were resized
+    groups: Groups | None = None  # if it was trained with --classes
 
     @property
     def preprocessing(self) -> dict[str, Any]:
@@ -56,6 +60,7 @@ def save_checkpoint(
         "spec": model.network.spec.to_json(),
         "plugins": plugin_blocks(model.network),
         "names": model.names,
+        "groups": model.groups,
         "imgsz": model.imgsz,
         "photo_side": model.photo_side,
         "preprocessing": model.preprocessing,
@@ -96,6 +101,7 @@ def read_checkpoint(path: Path, blocks: Blocks = BLOCKS) -> tuple[Model, Any, di
         blocks = {**blocks, **{name: block for name, block in BLOCKS.items() if name not in own}}
         model = Model(Network(spec, blocks=blocks), description["names"], description["imgsz"], pixels)
         model.photo_side = int(description.get("photo_side") or 0) or None
+        model.groups = _groups(description)
         for name in own & BLOCKS.keys() & (_names(model.network).keys() - plugin_blocks(model.network)):
             raise InputError(
                 f"its {name} is not the built-in one; give --plugin with the file that defines it"
@@ -106,6 +112,18 @@ def read_checkpoint(path: Path, blocks: Blocks = BLOCKS) -> tuple[Model, Any, di
         raise InputError(f"{path}: {error}") from error
     except (ValueError, LookupError, TypeError) as error:
         raise InputError(f"{path}: its description is damaged ({error!r})") from error
+
+
+def read_groups(path: Path) -> Groups | None:
+    """A file's `Model.groups`, without building its network. Any other kind of file has none."""
+    faults = safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError, AttributeError
+    with suppress(*faults), safetensors.safe_open(path, "pt") as file:
+        return _groups(json.loads(file.metadata()["shuffledet"]))
+    return None
+
+
+def _groups(description: Mapping[str, Any]) -> Groups | None:
+    return TypeAdapter(Groups).validate_python(groups) if (groups := description.get("groups")) else None
 
 
 def _upgrade(description: dict[str, Any], training: dict[str, Tensor]) -> None:

@@ -1,6 +1,7 @@
 """Turns whatever a user gives as MODEL or WEIGHTS into a model."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
@@ -13,7 +14,8 @@ from shuffledet.model.own import with_head
 from shuffledet.model.registry import BLOCKS, Blocks
 from shuffledet.model.spec import BUILTIN_MODELS, MAX_CLASSES, ModelSpec, read_spec
 from shuffledet.settings.paths import code_of
-from shuffledet.weights.checkpoint import Model, read_checkpoint
+from shuffledet.structures import Groups
+from shuffledet.weights.checkpoint import Model, read_checkpoint, read_groups
 from shuffledet.weights.importer import import_checkpoint
 from shuffledet.weights.pretrained import backbone_name
 from shuffledet.weights.transfer import Transfer
@@ -33,11 +35,8 @@ def is_weights(model: str | Path) -> bool:
     if code_of(name):
         return False
     is_run = name not in BUILTIN_MODELS and (path / "best.safetensors").is_file()
-    return (
-        is_run
-        or name.startswith("hf://")
-        or path.suffix.lower() in (".safetensors", ".pt", ".pth", *EXPORTED)
-    )
+    is_file = _is_pickle(path) or path.suffix.lower() in (".safetensors", *EXPORTED)
+    return is_run or is_file or name.startswith("hf://")
 
 
 def locate(weights: str | Path) -> Path:
@@ -86,8 +85,20 @@ def load_weights(weights: str | Path, blocks: Blocks = BLOCKS) -> Model:
     path = locate(weights)
     if exported_format(path):
         raise InputError(f"{weights}: an exported file serves val, predict and bench; give its own weights")
-    is_pickle = path.suffix.lower() in (".pt", ".pth")
-    return import_checkpoint(path, blocks) if is_pickle else read_checkpoint(path, blocks)[0]
+    return import_checkpoint(path, blocks) if _is_pickle(path) else read_checkpoint(path, blocks)[0]
+
+
+def _is_pickle(file: str | Path) -> bool:
+    return Path(file).suffix.lower() in (".pt", ".pth")
+
+
+def trained_groups(weights: str | Path, names: Sequence[str]) -> Groups:
+    """What these weights' classes stand for, if --classes chose them. An exported file goes by its run's weights."""
+    if _is_pickle(weights):
+        return {}
+    path = locate(weights)
+    groups = read_groups(path.with_name("best.safetensors") if exported_format(path) else path) or {}
+    return groups if list(groups) == list(names) else {}
 
 
 def vary(
