@@ -15,6 +15,7 @@ import shuffledet
 from shuffledet.cli import options as o
 from shuffledet.cli import study, tables, terminal
 from shuffledet.cli.launch import under_torchrun
+from shuffledet.cli.pairs import Group, PairsCommand
 from shuffledet.cli.terminal import duration, finish, progress_bar, say
 from shuffledet.errors import counted
 from shuffledet.runs import output_folder
@@ -22,9 +23,14 @@ from shuffledet.runs import output_folder
 STARTED = monotonic()  # torch is not imported yet, and --time counts that too
 
 app = typer.Typer(
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    cls=Group,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
 _command = app.command(cls=o.Command)
+_pairs_command = app.command(cls=PairsCommand, epilog="Ultralytics' key=value words work too.")
 
 
 def _print_version(asked: bool) -> None:
@@ -40,7 +46,7 @@ def _root(
     """Train YOLOv8 and YOLO11 fast, and find out whether an attention module really helps."""
 
 
-@_command
+@_pairs_command
 def train(
     cfg: o.Cfg = None,
     model: o.Model = None,
@@ -90,7 +96,7 @@ def train(
     finish(result, as_json, tables.show_run)
 
 
-@_command
+@_pairs_command
 def val(
     weights: Annotated[str | None, Argument(help="A .safetensors, .pt or exported file.")] = None,
     data: o.Data = None,
@@ -126,7 +132,7 @@ def val(
     finish(result, as_json, tables.show_scores)
 
 
-@_command
+@_pairs_command
 def predict(
     weights: o.WeightsArgument,
     source: Annotated[
@@ -176,7 +182,7 @@ def predict(
         raise unread
 
 
-@_command
+@_pairs_command
 def export(
     weights: o.WeightsArgument,
     format: Annotated[str, Option(help="onnx, or openvino for the fastest file on a CPU.")] = "onnx",

@@ -12,18 +12,27 @@ from shuffledet.files import read_yaml, user_path
 from shuffledet.settings.migrations import FORMAT, is_saved, upgraded
 from shuffledet.settings.paths import beside, with_code
 from shuffledet.settings.schema import Role, Settings, keys, make_settings
+from shuffledet.settings.ultralytics.args import is_theirs, translate_file
 
 _LENGTHS = {"epochs", "time"}
 
 
-def read_config(file: str | Path) -> dict[str, Any]:
-    """What a --cfg file sets, unchecked, with its paths made relative to it."""
+def read_config(file: str | Path, flags: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """What a --cfg file sets, unchecked, with its paths made relative to it.
+
+    Give the `flags` that will override it, unless this is only a glance: then it says how an args.yaml is read.
+    """
     file = user_path(file)
     values = {str(key).replace("-", "_"): value for key, value in read_yaml(file).items()}
     if "head" in values or isinstance(values.get("backbone"), list):
         return {"model": str(file)}
-    for key in values.keys() & {*keys(Role.PATH), "out", "plugin"}:
+    is_translated = is_theirs(values)
+    for key in values.keys() & {*keys(Role.PATH), "out", "plugin"} - (
+        {"model", "data"} if is_translated else set()
+    ):
         values[key] = beside(file, key, values[key])
+    if is_translated:
+        return translate_file(file, values, flags)
     return upgraded(values, file) if is_saved(values) else values
 
 
@@ -40,8 +49,8 @@ def require_plugins(source: object, named: Any, given: Any) -> None:
 
 def gather_settings(cfg: str | Path | None, flags: Mapping[str, Any]) -> Settings:
     """Flags override the file, which overrides the defaults."""
-    from_file = read_config(cfg) if cfg else {}
     given = {key: value for key, value in flags.items() if value is not None}
+    from_file = read_config(cfg, given) if cfg else {}
     if plugins := with_code(given.get("plugin"), [given.get("model")]):
         given["plugin"] = plugins
     if given.keys() & _LENGTHS:  # either flag overrides either key

@@ -10,7 +10,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from shuffledet.arguments import listed
-from shuffledet.errors import InputError, suggest
+from shuffledet.errors import InputError
+from shuffledet.settings.vocabulary import suggest_setting
 
 
 def _not_boolean(value: object) -> object:
@@ -169,7 +170,7 @@ def make_settings(values: Mapping[str, Any], source: str = "") -> Settings:
         for problem in error.errors():
             key = problem["loc"][0]
             if key not in Settings.model_fields:
-                problems.append(f"unknown setting '{key}'; {suggest(key, Settings.model_fields)}")
+                problems.append(f"unknown setting '{key}'; {suggest_setting(key, Settings.model_fields)}")
             else:
                 cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
                 problems.append(f"{key} is {problem['input']!r}, but {cause}")
