@@ -11,10 +11,8 @@ from shuffledet.errors import InputError
 from shuffledet.files import read_yaml, user_path
 from shuffledet.settings.migrations import FORMAT, is_saved, upgraded
 from shuffledet.settings.paths import beside, with_code
-from shuffledet.settings.schema import Role, Settings, keys, make_settings
+from shuffledet.settings.schema import Role, Settings, keys, make_settings, replaced_by
 from shuffledet.settings.ultralytics.args import is_theirs, translate_file
-
-_LENGTHS = {"epochs", "time"}
 
 
 def read_config(file: str | Path, flags: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -26,13 +24,11 @@ def read_config(file: str | Path, flags: Mapping[str, Any] | None = None) -> dic
     values = {str(key).replace("-", "_"): value for key, value in read_yaml(file).items()}
     if "head" in values or isinstance(values.get("backbone"), list):
         return {"model": str(file)}
-    is_translated = is_theirs(values)
-    for key in values.keys() & {*keys(Role.PATH), "out", "plugin"} - (
-        {"model", "data"} if is_translated else set()
-    ):
-        values[key] = beside(file, key, values[key])
-    if is_translated:
-        return translate_file(file, values, flags)
+    paths = values.keys() & {*keys(Role.PATH), "out", "plugin"}
+    placed = {key: beside(file, key, values[key]) for key in paths}
+    if is_theirs(values):  # its model and data are not relative to it
+        return translate_file(file, values | {key: placed[key] for key in paths - {"model", "data"}}, flags)
+    values |= placed
     return upgraded(values, file) if is_saved(values) else values
 
 
@@ -53,11 +49,10 @@ def gather_settings(cfg: str | Path | None, flags: Mapping[str, Any]) -> Setting
     from_file = read_config(cfg, given) if cfg else {}
     if plugins := with_code(given.get("plugin"), [given.get("model")]):
         given["plugin"] = plugins
-    if given.keys() & _LENGTHS:  # either flag overrides either key
-        from_file = {key: value for key, value in from_file.items() if key not in _LENGTHS}
-    make_settings({key: value for key, value in from_file.items() if key not in given}, str(cfg))
+    kept = {key: value for key, value in from_file.items() if key not in replaced_by(given)}
+    make_settings(kept, str(cfg))
     require_plugins(cfg, from_file.get("plugin"), given.get("plugin"))
-    return make_settings(from_file | given)
+    return make_settings(kept | given)
 
 
 def dump_settings(values: Mapping[str, Any]) -> str:

@@ -161,6 +161,12 @@ def keys(role: Role) -> frozenset[str]:
     )
 
 
+def replaced_by(flags: Mapping[str, Any]) -> set[str]:
+    """The keys of a file that these flags override. Either length of a run overrides both."""
+    lengths = {"epochs", "time"}
+    return {*flags, *(lengths if flags.keys() & lengths else ())}
+
+
 def make_settings(values: Mapping[str, Any], source: str = "") -> Settings:
     """Check `values`. Errors begin with `source`."""
     try:

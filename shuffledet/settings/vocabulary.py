@@ -11,28 +11,15 @@ OTHER_TASKS = ("classify", "pose", "obb")
 # The keys that change what a run learns → the default, or a tuple of those that releases have had.
 RECIPE: dict[str, Any] = {
     **{"time": None, "patience": (50, 100), "batch": 16, "seed": 0, "freeze": None, "fraction": 1},
-    **{
-        "pretrained": True,
-        "resume": False,
-        "single_cls": False,
-        "classes": None,
-        "val": True,
-        "split": "val",
-    },
+    **{"pretrained": True, "resume": False, "single_cls": False, "classes": None},
+    **{"val": True, "split": "val"},
     **{"amp": True, "compile": False, "rect": False, "multi_scale": 0, "image_weights": False},
     **{"optimizer": "auto", "lr0": 0.01, "momentum": 0.937, "weight_decay": 0.0005, "nbs": 64},
     **{"lrf": 0.01, "cos_lr": False, "warmup_epochs": 3, "warmup_momentum": 0.8, "warmup_bias_lr": (0.1, 0)},
     **{"box": 7.5, "cls": 0.5, "dfl": 1.5, "cls_pw": 0, "label_smoothing": 0, "fl_gamma": 0},
     **{"overlap_mask": True, "mask_ratio": 4, "distill_model": None},
-    **{
-        "hsv_h": 0.015,
-        "hsv_s": 0.7,
-        "hsv_v": 0.4,
-        "translate": 0.1,
-        "scale": 0.5,
-        "fliplr": 0.5,
-        "flipud": 0,
-    },
+    **{"hsv_h": 0.015, "hsv_s": 0.7, "hsv_v": 0.4},
+    **{"translate": 0.1, "scale": 0.5, "fliplr": 0.5, "flipud": 0},
     **{"mosaic": 1, "close_mosaic": 10, "degrees": 0, "shear": 0, "perspective": 0, "bgr": 0},
     **{"mixup": 0, "cutmix": 0, "copy_paste": 0, "augmentations": None},
 }
@@ -42,22 +29,11 @@ JOB = {"task", "mode", "model", "data", "epochs", "imgsz"}
 PLACE = {"project", "name", "exist_ok", "save_dir", "device", "workers", "cache"}
 # Those for other commands, other tasks or Ultralytics' own workings.
 SWITCHES = {
-    *(
-        "save",
-        "verbose",
-        "deterministic",
-        "profile",
-        "plots",
-        "save_json",
-        "save_hybrid",
-        "half",
-        "dnn",
-        "show",
-    ),
+    *("save", "verbose", "deterministic", "profile", "plots", "save_json", "save_hybrid", "half", "dnn"),
     *("stream", "stream_buffer", "visualize", "augment", "agnostic_nms", "retina_masks", "save_frames"),
     *("save_txt", "save_conf", "save_crop", "show_labels", "show_conf", "show_boxes", "boxes", "hide_labels"),
     *("hide_conf", "keras", "optimize", "int8", "dynamic", "simplify", "nms", "end2end", "v5loader"),
-    *("cls_remap", "channels_last"),
+    *("show", "cls_remap", "channels_last"),
 }
 IDLE = SWITCHES | {
     *("cfg", "save_period", "dropout", "conf", "iou", "max_det", "quantize", "source", "vid_stride", "embed"),
@@ -68,14 +44,9 @@ IDLE = SWITCHES | {
 KEYS = {*RECIPE, *JOB, *PLACE, *IDLE}
 
 # Training settings that differ only in name.
-RENAMED = {
-    "fliplr": "mirror",
-    "translate": "shift",
-    "box": "box_gain",
-    "cls": "class_gain",
-    "dfl": "dfl_gain",
-}
+RENAMED = {"fliplr": "mirror", "translate": "shift"}
 RENAMED |= {"hsv_h": "hue", "hsv_s": "saturation", "hsv_v": "brightness"}
+RENAMED |= {"box": "box_gain", "cls": "class_gain", "dfl": "dfl_gain"}
 _NEAREST = RENAMED | {"lr0": "lr", "warmup_epochs": "warmup", "project": "out", "name": "out"}
 _NEAREST |= {"amp": "precision", "single_cls": "classes", "pretrained": "weights"}
 

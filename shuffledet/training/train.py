@@ -204,10 +204,8 @@ def _claim(folder: RunFolder, job: Job, restarted: bool) -> None:
             f"{folder.path} already holds a run; choose another --out, or continue it with --resume"
         )
     write_text(folder.config, config)
-    if job.dataset.drawn_split:
-        save_split(
-            job.dataset.whole or job.dataset, folder.path
-        )  # images are known again by all their labels
+    if job.dataset.drawn_split:  # images are known again by all their labels, whichever classes are kept
+        save_split(job.dataset.whole or job.dataset, folder.path)
 
 
 def _resumed_loop(

@@ -235,3 +235,17 @@ def test_fine_tuning_keeps_accuracy(trained, blobs, tmp_path):
         trained.mask.map, abs=1e-3
     )
     assert toys.run(start | {"epochs": 4, "out": tmp_path / "4"}).mask.map > trained.mask.map - 0.05
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("yolo11s-seg.pt", "give hf://Ultralytics/YOLO11/yolo11s-seg.pt "),
+        ("C:\\Users\\me\\yolov8n.pt", "give hf://Ultralytics/YOLOv8/yolov8n.pt "),
+        ("best.pt", "no such weights file .nothing"),
+    ],
+)
+def test_missing_official_weights_give_their_address(name, advice, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=advice):
+        shuffledet.load(name)

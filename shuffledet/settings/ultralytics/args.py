@@ -9,7 +9,7 @@ from shuffledet.errors import InputError
 from shuffledet.files import user_path
 from shuffledet.logs import log
 from shuffledet.settings import vocabulary
-from shuffledet.settings.schema import Settings
+from shuffledet.settings.schema import Settings, replaced_by
 from shuffledet.settings.ultralytics import commands
 from shuffledet.settings.ultralytics.translation import Translation
 
@@ -25,7 +25,7 @@ def is_theirs(values: Mapping[str, Any]) -> bool:
 def translate_file(file: Path, values: Mapping[str, Any], flags: Mapping[str, Any] | None) -> dict[str, Any]:
     """As `read_config`."""
     t = Translation(values, {key: value for key, value in (flags or {}).items() if value is not None})
-    t.overridden = {*t.flags, *["epochs", "time"] * bool(t.flags.keys() & {"epochs", "time"})}
+    t.overridden = replaced_by(t.flags)
     is_record = "save_dir" in values  # a run wrote it, and a person did not
     t.pass_over(*(key for key in values if key in vocabulary.IDLE), heading="no effect on training")
     defaults = [key for key, value in t.left.items() if vocabulary.is_default(key, value)]

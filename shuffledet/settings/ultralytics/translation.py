@@ -57,10 +57,9 @@ class Translation:
         self.ours |= ours
         text = " ".join(f"{key}={value}" for key, value in ours.items())
         if not any(key in self.overridden for key in ours):
-            is_same = text in ("", shown)
-            self._lines["taken" if is_same else "translated"].append(
-                shown if is_same else f"{shown} as {text}"
-            )
+            is_same = text in ("", shown) or (keys, [*ours]) == (("model",), ["weights"])
+            heading, item = ("taken", shown) if is_same else ("translated", f"{shown} as {text}")
+            self._lines[heading].append(item)
 
     def rename(self, names: Mapping[str, str]) -> None:
         for key, name in names.items():
