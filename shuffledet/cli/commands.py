@@ -14,14 +14,20 @@ import shuffledet
 from shuffledet.cli import STARTED, study, tables, terminal
 from shuffledet.cli import options as o
 from shuffledet.cli.launch import under_torchrun
+from shuffledet.cli.pairs import Group, PairsCommand
 from shuffledet.cli.terminal import duration, finish, progress_bar, say
 from shuffledet.errors import counted
 from shuffledet.runs import output_folder
 
 app = typer.Typer(
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    cls=Group,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
 _command = app.command(cls=o.Command)
+_pairs_command = app.command(cls=PairsCommand, epilog="Ultralytics' key=value words work too.")
 
 
 def _print_version(asked: bool) -> None:
@@ -37,7 +43,7 @@ def _root(
     """Train YOLOv8 and YOLO11 fast, and find out whether an attention module really helps."""
 
 
-@_command
+@_pairs_command
 def train(
     cfg: o.Cfg = None,
     model: o.Model = None,
@@ -52,6 +58,7 @@ def train(
     plugin: o.Plugin = None,
     scale: o.Scale = None,
     nc: o.Nc = None,
+    classes: o.Classes = None,
     imgsz: o.Imgsz = None,
     batch: o.Batch = None,
     epochs: o.Epochs = None,
@@ -67,6 +74,7 @@ def train(
     ] = None,
     device: o.Device = None,
     precision: o.Precision = None,
+    tensorboard: Annotated[bool | None, Option(help="Write each epoch for TensorBoard too.")] = None,
     pairs: o.Set = None,
     as_json: o.Json = False,
 ) -> None:
@@ -85,7 +93,7 @@ def train(
     finish(result, as_json, tables.show_run)
 
 
-@_command
+@_pairs_command
 def val(
     weights: Annotated[str | None, Argument(help="A .safetensors, .pt or exported file.")] = None,
     data: o.Data = None,
@@ -93,6 +101,7 @@ def val(
         str | None, Option(metavar="FILE", help="Score this COCO results file instead.")
     ] = None,
     split: Annotated[str | None, Option(help="train, val, test or all.  [default: val]")] = None,
+    classes: o.Classes = None,
     save_json: Annotated[
         str | None, Option(metavar="FILE", help="Save the detections as COCO results.")
     ] = None,
@@ -120,7 +129,7 @@ def val(
     finish(result, as_json, tables.show_scores)
 
 
-@_command
+@_pairs_command
 def predict(
     weights: o.WeightsArgument,
     source: Annotated[
@@ -170,7 +179,7 @@ def predict(
         raise unread
 
 
-@_command
+@_pairs_command
 def export(
     weights: o.WeightsArgument,
     format: Annotated[str, Option(help="onnx, or openvino for the fastest file on a CPU.")] = "onnx",

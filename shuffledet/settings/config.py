@@ -11,19 +11,24 @@ from shuffledet.errors import InputError
 from shuffledet.files import read_yaml, user_path
 from shuffledet.settings.migrations import FORMAT, is_saved, upgraded
 from shuffledet.settings.paths import beside, with_code
-from shuffledet.settings.schema import Role, Settings, keys, make_settings
+from shuffledet.settings.schema import Role, Settings, keys, make_settings, replaced_by
+from shuffledet.settings.ultralytics.args import is_theirs, translate_file
 
-_LENGTHS = {"epochs", "time"}
 
+def read_config(file: str | Path, flags: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """What a --cfg file sets, unchecked, with its paths made relative to it.
 
-def read_config(file: str | Path) -> dict[str, Any]:
-    """What a --cfg file sets, unchecked, with its paths made relative to it."""
+    Give the `flags` that will override it, unless this is only a glance: then it says how an args.yaml is read.
+    """
     file = user_path(file)
     values = {str(key).replace("-", "_"): value for key, value in read_yaml(file).items()}
     if "head" in values or isinstance(values.get("backbone"), list):
         return {"model": str(file)}
-    for key in values.keys() & {*keys(Role.PATH), "out", "plugin"}:
-        values[key] = beside(file, key, values[key])
+    paths = values.keys() & {*keys(Role.PATH), "out", "plugin"}
+    placed = {key: beside(file, key, values[key]) for key in paths}
+    if is_theirs(values):  # its model and data are not relative to it
+        return translate_file(file, values | {key: placed[key] for key in paths - {"model", "data"}}, flags)
+    values |= placed
     return upgraded(values, file) if is_saved(values) else values
 
 
@@ -40,15 +45,14 @@ def require_plugins(source: object, named: Any, given: Any) -> None:
 
 def gather_settings(cfg: str | Path | None, flags: Mapping[str, Any]) -> Settings:
     """Flags override the file, which overrides the defaults."""
-    from_file = read_config(cfg) if cfg else {}
     given = {key: value for key, value in flags.items() if value is not None}
+    from_file = read_config(cfg, given) if cfg else {}
     if plugins := with_code(given.get("plugin"), [given.get("model")]):
         given["plugin"] = plugins
-    if given.keys() & _LENGTHS:  # either flag overrides either key
-        from_file = {key: value for key, value in from_file.items() if key not in _LENGTHS}
-    make_settings({key: value for key, value in from_file.items() if key not in given}, str(cfg))
+    kept = {key: value for key, value in from_file.items() if key not in replaced_by(given)}
+    make_settings(kept, str(cfg))
     require_plugins(cfg, from_file.get("plugin"), given.get("plugin"))
-    return make_settings(from_file | given)
+    return make_settings(kept | given)
 
 
 def dump_settings(values: Mapping[str, Any]) -> str:

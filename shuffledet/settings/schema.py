@@ -10,7 +10,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from shuffledet.arguments import listed
-from shuffledet.errors import InputError, suggest
+from shuffledet.errors import InputError
+from shuffledet.settings.vocabulary import suggest_setting
 
 
 def _not_boolean(value: object) -> object:
@@ -24,6 +25,17 @@ def _with_unit(value: object) -> object:
     if not re.fullmatch(r"(\d*\.?\d+ ?(h|m|min|s) ?)+", text := str(value).strip().lower()):
         raise ValueError("it should have a unit, as 90s, 10m and 1h30m have")
     return text
+
+
+def classes_text(value: object) -> str:
+    """A list or a mapping of classes, as `--classes` spells it. A number is a class's place, and never its name."""
+
+    def word(item: object) -> str:
+        if isinstance(item, Mapping):
+            return ",".join(f"{name}={'+'.join(map(word, listed(own)))}" for name, own in item.items())
+        return f"#{item}" if type(item) is int else str(item)
+
+    return ",".join(map(word, listed(value)))
 
 
 def seconds(duration: str) -> float:
@@ -70,6 +82,7 @@ class Settings(BaseModel):
     class_branch: Literal["auto", "by-rows"] = "auto"
     plugin_rows: Literal["auto", "attention"] = "auto"
     nc: Annotated[Whole | None, Role.COMMON] = None
+    classes: Annotated[Annotated[str, BeforeValidator(classes_text)] | None, Role.COMMON] = None
     imgsz: Annotated[Whole | None, Role.FLAG] = None
     batch: Annotated[Count | None, Role.FLAG] = None
     epochs: Annotated[Annotated[Whole, Field(le=100_000)] | None, Role.FLAG] = None
@@ -83,6 +96,7 @@ class Settings(BaseModel):
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Role.CIRCUMSTANCE | Role.FLAG] = "auto"
     workers: Annotated[Annotated[Whole, Field(le=256)] | None, Role.MACHINE] = None
     cache: Annotated[bool | None, Role.MACHINE] = None
+    tensorboard: Annotated[bool, Role.MACHINE] = False
     compile: Annotated[bool, Role.CIRCUMSTANCE] = False
     graph: Annotated[bool | None, Role.CIRCUMSTANCE] = None
 
@@ -116,6 +130,7 @@ class Settings(BaseModel):
     zoom: Annotated[Fraction, Field(lt=1)] = 0.4
     shift: Fraction = 0.1
     mirror: Fraction | None = None
+    flipud: Fraction = 0.0
     hue: Fraction = 0.015
     saturation: Fraction = 0.4
     brightness: Fraction = 0.3
@@ -146,6 +161,12 @@ def keys(role: Role) -> frozenset[str]:
     )
 
 
+def replaced_by(flags: Mapping[str, Any]) -> set[str]:
+    """The keys of a file that these flags override. Either length of a run overrides both."""
+    lengths = {"epochs", "time"}
+    return {*flags, *(lengths if flags.keys() & lengths else ())}
+
+
 def make_settings(values: Mapping[str, Any], source: str = "") -> Settings:
     """Check `values`. Errors begin with `source`."""
     try:
@@ -155,7 +176,7 @@ def make_settings(values: Mapping[str, Any], source: str = "") -> Settings:
         for problem in error.errors():
             key = problem["loc"][0]
             if key not in Settings.model_fields:
-                problems.append(f"unknown setting '{key}'; {suggest(key, Settings.model_fields)}")
+                problems.append(f"unknown setting '{key}'; {suggest_setting(key, Settings.model_fields)}")
             else:
                 cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
                 problems.append(f"{key} is {problem['input']!r}, but {cause}")

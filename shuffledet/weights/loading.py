@@ -1,7 +1,9 @@
 """Turns whatever a user gives as MODEL or WEIGHTS into a model."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from shuffledet.errors import InputError
 from shuffledet.files import user_path
@@ -12,7 +14,8 @@ from shuffledet.model.own import with_head
 from shuffledet.model.registry import BLOCKS, Blocks
 from shuffledet.model.spec import BUILTIN_MODELS, MAX_CLASSES, ModelSpec, read_spec
 from shuffledet.settings.paths import code_of
-from shuffledet.weights.checkpoint import Model, read_checkpoint
+from shuffledet.structures import Groups
+from shuffledet.weights.checkpoint import Model, read_checkpoint, read_groups
 from shuffledet.weights.importer import import_checkpoint
 from shuffledet.weights.pretrained import backbone_name
 from shuffledet.weights.transfer import Transfer
@@ -32,11 +35,8 @@ def is_weights(model: str | Path) -> bool:
     if code_of(name):
         return False
     is_run = name not in BUILTIN_MODELS and (path / "best.safetensors").is_file()
-    return (
-        is_run
-        or name.startswith("hf://")
-        or path.suffix.lower() in (".safetensors", ".pt", ".pth", *EXPORTED)
-    )
+    is_file = _is_pickle(path) or path.suffix.lower() in (".safetensors", *EXPORTED)
+    return is_run or is_file or name.startswith("hf://")
 
 
 def locate(weights: str | Path) -> Path:
@@ -49,10 +49,23 @@ def locate(weights: str | Path) -> Path:
     if (last := path / "last.safetensors").is_file():
         raise InputError(f"{weights}: this run has no best weights yet; resume it, or name {last}")
     if not path.is_file():
-        raise InputError(
-            f"{weights}: no such weights file (nothing is downloaded unless it is named as hf://...)"
-        )
+        raise InputError(f"{weights}: no such weights file{_where_to_get(path)}")
     return path
+
+
+def _where_to_get(path: Path) -> str:
+    """Ultralytics downloads its official weights unasked, so its users expect the bare name to do."""
+    name = PureWindowsPath(path).name.lower()  # either slash, as the path may come from another machine
+    official = re.fullmatch(r"yolo(11|v8)[nsmlx](-seg)?\.pt", name)
+    if not official:
+        return " (nothing is downloaded unless it is named as hf://...)"
+    source = f"give hf://Ultralytics/YOLO{official[1]}/{name} in its place"
+    if official.groups() == ("v8", "-seg"):  # these are not known to be on the hub
+        source = "fetch it from https://github.com/ultralytics/assets/releases"
+    return (
+        f", and nothing is downloaded unless you name it. For Ultralytics' own (AGPL-3.0), {source}. "
+        f"To train from scratch, give --model {name.removesuffix('.pt')}"
+    )
 
 
 def _fetch(address: str) -> Path:
@@ -72,8 +85,20 @@ def load_weights(weights: str | Path, blocks: Blocks = BLOCKS) -> Model:
     path = locate(weights)
     if exported_format(path):
         raise InputError(f"{weights}: an exported file serves val, predict and bench; give its own weights")
-    is_pickle = path.suffix.lower() in (".pt", ".pth")
-    return import_checkpoint(path, blocks) if is_pickle else read_checkpoint(path, blocks)[0]
+    return import_checkpoint(path, blocks) if _is_pickle(path) else read_checkpoint(path, blocks)[0]
+
+
+def _is_pickle(file: str | Path) -> bool:
+    return Path(file).suffix.lower() in (".pt", ".pth")
+
+
+def trained_groups(weights: str | Path, names: Sequence[str]) -> Groups:
+    """What these weights' classes stand for, if --classes chose them. An exported file goes by its run's weights."""
+    if _is_pickle(weights):
+        return {}
+    path = locate(weights)
+    groups = read_groups(path.with_name("best.safetensors") if exported_format(path) else path) or {}
+    return groups if list(groups) == list(names) else {}
 
 
 def vary(
