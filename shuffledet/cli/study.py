@@ -73,6 +73,7 @@ def ablate(
     plugin: o.Plugin = None,
     scale: o.Scale = None,
     nc: o.Nc = None,
+    classes: o.Classes = None,
     imgsz: o.Imgsz = None,
     batch: o.Batch = None,
     epochs: o.Epochs = None,
@@ -158,7 +159,7 @@ def explain(
 def show_comparison(result: Comparison | Comparisons) -> None:
     from shuffledet.study import tables, wording
 
-    parts: list[Comparison] = getattr(result, "datasets", None) or [result]  # type: ignore[list-item]
+    parts: list[Comparison] = getattr(result, "datasets", None) or [result]
     for content in (tables.scores_table(*parts), tables.verdict_table(*parts)):
         # The names say what the ticks do, and the intervals are spelled out below.
         left_out = NEED_ROOM if console.width < WHOLE_TABLE else ()

@@ -79,6 +79,10 @@ def regroup(dataset: Dataset, groups: Groups) -> Dataset:
     )
 
 
+def with_classes(dataset: Dataset, choice: str | None) -> Dataset:
+    return dataset if choice is None else regroup(dataset, choose_groups(choice, dataset.names))
+
+
 def _relabel(sample: Sample, numbers: np.ndarray) -> Sample:
     classes, rows = numbers[sample.classes], []
     first: dict[tuple[object, ...], int] = {}  # one box that is labelled as two merged classes is one object

@@ -39,7 +39,8 @@ class Graphs(Generic[T]):
 
     def __call__(self, work: Callable[..., T], inputs: Sequence[Tensor], variant: Hashable = None) -> T:
         key = (variant, *(x.shape for x in inputs))
-        graph, slots, result = self._graphs[key] = self._graphs.pop(key, None) or self._record(work, inputs)
+        self._graphs[key] = self._graphs.pop(key) if key in self._graphs else self._record(work, inputs)
+        graph, slots, result = self._graphs[key]
         if len(self._graphs) > self.room:
             del self._graphs[next(iter(self._graphs))]
         for slot, x in zip(slots, inputs, strict=True):

@@ -28,6 +28,7 @@ from shuffledet.study.workers import default_jobs, train_all
 from shuffledet.training.folder import locked, resume_advice
 from shuffledet.training.prepare import prepare
 from shuffledet.training.ranks import ALONE, Ranks, join
+from shuffledet.training.reuse import reusing
 from shuffledet.training.train import epochs_within
 
 POLL_SECONDS = 1.0
@@ -91,7 +92,7 @@ def _open(
     folders of the runs to train."""
     places = _places(request, folder)
     before = [place.read() for place, _ in places]
-    with only_from("INFO"):
+    with only_from("INFO"), reusing():
         plans = [_plan(own, place, len(places), deadline) for place, own in places]
     if len({plan.study.data for plan in plans}) < len(plans):
         raise InputError("--data: the same dataset is given twice")

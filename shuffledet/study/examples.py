@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 from shuffledet.data.dataset import load_dataset
+from shuffledet.data.selection import with_classes
 from shuffledet.data.splits.saved import saved_with
 from shuffledet.engines.pytorch import TorchEngine
 from shuffledet.errors import InputError
@@ -37,7 +38,7 @@ def validation_data(data: str, group: Group) -> Dataset:
     dataset = load_dataset(data, [run.scorer.split], drawn=saved_with(run.folder.path))
     if [str(sample.id) for sample in dataset.splits[run.scorer.split]] != run.matches.image_ids.tolist():
         raise InputError(f"{data}: these are not the validation images that the runs were scored on")
-    return dataset
+    return with_classes(dataset, run.settings.get("classes"))
 
 
 def find_examples(groups: Sequence[Group], dataset: Dataset, device: torch.device) -> list[list[Example]]:

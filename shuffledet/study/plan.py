@@ -7,6 +7,7 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 from shuffledet.data.dataset import load_dataset
+from shuffledet.data.selection import with_classes
 from shuffledet.data.splits.saved import SavedSplit
 from shuffledet.errors import InputError
 from shuffledet.hardware import autocast
@@ -109,7 +110,10 @@ def _choices(asked: Options, saved: Study | None, first_seed: int, datasets: int
 def _check_scorable(job: Job, metric: str, split: str) -> None:
     """Now, and not after hours of training."""
     data = str(job.settings.data)
-    samples = (job.dataset if split == "val" else load_dataset(data, [split])).splits[split]
+    dataset = (
+        job.dataset if split == "val" else with_classes(load_dataset(data, [split]), job.settings.classes)
+    )
+    samples = dataset.splits[split]
     largest = AREA_RANGES[SMALL, 1]
     if metric == "map_small" and not any((s.areas[~s.ignored] <= largest).any() for s in samples):
         raise InputError(f"--metric map_small: no object in the {split} split of {data} is under 32 × 32 px")

@@ -13,6 +13,7 @@ from shuffledet.errors import InputError, suggest
 from shuffledet.settings.config import read_config, require_plugins
 from shuffledet.settings.paths import beside, with_code
 from shuffledet.settings.schema import Role, Settings, keys, make_settings, seconds
+from shuffledet.settings.vocabulary import suggest_setting
 from shuffledet.study.folder import Metric, Split, Study, StudyFolder
 from shuffledet.study.sequential import FIRST_LOOK
 
@@ -80,7 +81,8 @@ class Request:
 
 def read_request(cfg: str | Path | None, flags: Mapping[str, Any]) -> Request:
     """Flags override the file."""
-    from_file = read_config(cfg) if cfg else {}
+    given = {key: value for key, value in flags.items() if value is not None}
+    from_file = read_config(cfg, given) if cfg else {}
     for key in ("variant", "step"):
         if f"{key}s" in from_file:
             if key in from_file:
@@ -88,7 +90,6 @@ def read_request(cfg: str | Path | None, flags: Mapping[str, Any]) -> Request:
             from_file[key] = from_file.pop(f"{key}s")
     if from_file.get("reuse"):
         from_file["reuse"] = beside(Path(str(cfg)), "reuse", from_file["reuse"])
-    given = {key: value for key, value in flags.items() if value is not None}
     if given.get("seeds", "auto") != "auto":
         from_file.pop("max_seeds", None)
     values = {key: value for key, value in (from_file | given).items() if value is not None}
@@ -96,7 +97,7 @@ def read_request(cfg: str | Path | None, flags: Mapping[str, Any]) -> Request:
     known = [*_LISTS, *own, *Settings.model_fields]
     for key in without(values, known):
         source = "" if key in given else f"{cfg}: "
-        raise InputError(f"{source}unknown setting '{key}'; {suggest(key, known)}")
+        raise InputError(f"{source}unknown setting '{key}'; {suggest_setting(key, known)}")
 
     options = Options(**{key: values.pop(key) for key in own if key in values})
     data, attention, others, steps = (listed(values.pop(key, None)) for key in _LISTS)

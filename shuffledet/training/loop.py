@@ -83,7 +83,7 @@ class Loop:
             job.dataset.splits["val"],
         )
         reading = imgsz, job.device, settings.workers, settings.cache, settings.pixels
-        key = state.data, state.teacher, network.has_masks, *reading
+        key = job.dataset.source, state.data, state.teacher, network.has_masks, *reading
         cache = reused("training images", key, lambda: ImageCache(train, *reading))
         can_record = job.device.type == "cuda" and cache.keep and ranks.count == 1
         if settings.graph and not can_record:

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from shuffledet.data.batches.letterbox import usable_imgsz
 from shuffledet.data.checks.sizes import size_findings
 from shuffledet.data.dataset import load_dataset
 from shuffledet.data.names import sided_classes
-from shuffledet.data.selection import choose_groups, parted_from_mirror_image, regroup
+from shuffledet.data.selection import parted_from_mirror_image, with_classes
 from shuffledet.data.splits.saved import SavedSplit, saved_with
 from shuffledet.errors import InputError
 from shuffledet.hardware import pick_device, pick_precision
@@ -31,6 +32,7 @@ from shuffledet.settings.paths import anchored
 from shuffledet.settings.schema import Resolved, Settings
 from shuffledet.structures import Dataset
 from shuffledet.training.defaults import Start, choose_defaults, usual_size
+from shuffledet.training.reuse import reused
 from shuffledet.training.teacher import Teacher, open_teacher
 from shuffledet.weights.checkpoint import Model
 from shuffledet.weights.loading import check_scale, is_weights, load_weights, vary
@@ -194,12 +196,14 @@ def _build(
 
 
 def read_data(settings: Settings, masks: bool, drawn: SavedSplit | None, extend: bool = False) -> Dataset:
-    dataset = load_dataset(str(settings.data), ["train", "val"], masks=masks, drawn=drawn, extend=extend)
-    report_findings(dataset.findings)
-    if settings.classes is not None:
-        dataset = regroup(dataset, choose_groups(settings.classes, dataset.names))
-        if all(sample.ignored.all() for sample in dataset.splits["train"]):
-            raise InputError(f"--classes {settings.classes} leaves no object in the training images")
+    load = partial(
+        load_dataset, str(settings.data), ["train", "val"], masks=masks, drawn=drawn, extend=extend
+    )
+    whole = reused("dataset", (load.args, load.keywords), load)
+    report_findings(whole.findings)
+    dataset = with_classes(whole, settings.classes)
+    if dataset is not whole and all(sample.ignored.all() for sample in dataset.splits["train"]):
+        raise InputError(f"--classes {settings.classes} leaves no object in the training images")
     return dataset
 
 

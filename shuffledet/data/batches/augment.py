@@ -63,8 +63,8 @@ def warp(plan: Plan, shape: Sequence[int]) -> Tensor:
         return torch.where(top[:, :, None], halves[:, :1], halves[:, 1:])
 
     def by_row(values: Tensor) -> Tensor:
-        halves = torch.where(top[:, None], *values.split(2, dim=-2))
-        return torch.where(left[:, None], *halves[..., None].unbind(-3))
+        halves = torch.where(top[:, None], values[..., :2, :], values[..., 2:, :])
+        return torch.where(left[:, None], halves[..., 0, :, None], halves[..., 1, :, None])
 
     def read(pixels: Tensor, index: Tensor) -> Tensor:
         rows = index.flatten(0, 1).flatten(1)
