@@ -164,16 +164,12 @@ def test_library_calls_leave_the_process_as_they_found_it(quick):
     program = f"""
 import gc, os, signal, sys, warnings, logging, numpy, torch, scipy.stats, matplotlib.figure
 def state():
-    numba = sys.modules.get("numba")
     return (
         gc.isenabled(), gc.get_threshold(), signal.getsignal(2), signal.getsignal(15), dict(os.environ), os.getcwd(),
         torch.get_num_threads(), torch.get_rng_state().tolist(), torch.is_grad_enabled(),
         dict.copy(matplotlib.rcParams),
         [f for f in warnings.filters if "PIL" in f[2].__module__], logging.root.handlers[:],
-        numba and list(numba.config.THREADING_LAYER_PRIORITY),
     )
-if sys.platform == "linux":
-    import numba
 before = state()
 import shuffledet
 run = shuffledet.train(**{ {key: str(value) for key, value in quick.items()}!r})

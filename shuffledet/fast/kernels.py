@@ -11,25 +11,28 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from numba import njit, prange, types
+from numba import njit, types
 from numba.extending import overload
 from numpy import float32, int32, ndarray, uint32
+
+from shuffledet.fast.threads import share_out
 
 LINE = 384  # values, at least
 
 # NaN and infinity must come through, so of fast math's liberties only the fused multiply-add is taken.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
-serial, parallel = njit(**_OPTIONS), njit(parallel=True, **_OPTIONS)
+# A thread's loop counts no references to its arrays, or the threads would all write to one counter at every line.
+compiled, threaded = njit(**_OPTIONS), njit(_nrt=False, **_OPTIONS)
 
 
 def kept_on_disk(kernel: Any) -> Any:
-    with suppress(RuntimeError, AttributeError):  # no folder can be written, or Numba is switched off
+    with suppress(RuntimeError):  # no folder can be written, so each run compiles it
         kernel.enable_caching()
     return kernel
 
 
 @kept_on_disk
-@serial
+@compiled
 def forward(
     x: ndarray,
     weight: ndarray,
@@ -47,7 +50,8 @@ def forward(
     for channel in range(channels):
         # Measured from one of the values, a variance keeps its digits however large the mean is.
         _spread(mean, channel, channels, widen(x[channel]))
-    sums = _sum_moments(x, mean, np.zeros((threads, 2, len(mean)), float32))
+    sums = np.zeros((threads, 2, len(mean)), float32)
+    share_out(_sum_moments, threads, (x, mean, sums))
     for channel in range(channels):
         offset, square = _totals(sums, channel, channels)
         centre = mean[channel] + offset / pixels
@@ -58,16 +62,17 @@ def forward(
         _spread(scale, channel, channels, 1 / math.sqrt(variance + eps))
         _spread(gain, channel, channels, weight[channel] * scale[channel])
         _spread(shift, channel, channels, bias[channel])
-    _activate(x, mean, gain, shift, threads, y)
+    share_out(_activate, threads, (x, mean, gain, shift, y))
     return lines
 
 
 @kept_on_disk
-@serial
+@compiled
 def backward(x: ndarray, dy: ndarray, lines: ndarray, channels: int, threads: int, dx: ndarray) -> ndarray:
     """Fill `dx`. Returns the gradients of the norm's weight and bias."""
     mean, scale, gain, shift = lines[0], lines[1], lines[2], lines[3]
-    sums = _undo_silu(x, dy, mean, gain, shift, np.zeros((threads, 2, len(mean)), float32), dx)
+    sums = np.zeros((threads, 2, len(mean)), float32)
+    share_out(_undo_silu, threads, (x, dy, mean, gain, shift, sums, dx))
     gradients, pixels = np.empty((2, channels), float32), len(x) // channels
     level, slope = np.empty_like(mean), np.empty_like(mean)
     for channel in range(channels):
@@ -75,68 +80,79 @@ def backward(x: ndarray, dy: ndarray, lines: ndarray, channels: int, threads: in
         gradients[0, channel], gradients[1, channel] = product * scale[channel], total
         _spread(level, channel, channels, total / pixels)
         _spread(slope, channel, channels, product * scale[channel] ** 2 / pixels)
-    _undo_norm(x, mean, gain, level, slope, threads, dx)
+    share_out(_undo_norm, threads, (x, mean, gain, level, slope, dx))
     return gradients
 
 
-@parallel
-def _sum_moments(x: ndarray, origin: ndarray, sums: ndarray) -> ndarray:
-    for thread in prange(len(sums)):
-        total, square = sums[thread, 0], sums[thread, 1]
-        for start in _starts(len(x), len(origin), thread, len(sums)):
-            xs = x[start : start + len(origin)]
-            for i in range(len(xs)):
-                offset = widen(xs[i]) - origin[i]
-                total[i] += offset
-                square[i] += offset * offset
-    return sums
+@threaded
+def _sum_moments(thread: int, threads: int, x: ndarray, origin: ndarray, sums: ndarray) -> None:
+    total, square = sums[thread, 0], sums[thread, 1]
+    for start in _starts(len(x), len(origin), thread, threads):
+        xs = x[start : start + len(origin)]
+        for i in range(len(xs)):
+            offset = widen(xs[i]) - origin[i]
+            total[i] += offset
+            square[i] += offset * offset
 
 
-@parallel
-def _activate(x: ndarray, mean: ndarray, gain: ndarray, shift: ndarray, threads: int, y: ndarray) -> None:
-    for thread in prange(threads):
-        for start in _starts(len(x), len(mean), thread, threads):
-            xs, ys = x[start : start + len(mean)], y[start : start + len(mean)]
-            for i in range(len(xs)):
-                z = (widen(xs[i]) - mean[i]) * gain[i] + shift[i]
-                ys[i] = narrow(z * _sigmoid(z), xs[i])
+@threaded
+def _activate(
+    thread: int, threads: int, x: ndarray, mean: ndarray, gain: ndarray, shift: ndarray, y: ndarray
+) -> None:
+    for start in _starts(len(x), len(mean), thread, threads):
+        xs, ys = x[start : start + len(mean)], y[start : start + len(mean)]
+        for i in range(len(xs)):
+            z = (widen(xs[i]) - mean[i]) * gain[i] + shift[i]
+            ys[i] = narrow(z * _sigmoid(z), xs[i])
 
 
-@parallel
+@threaded
 def _undo_silu(
-    x: ndarray, dy: ndarray, mean: ndarray, gain: ndarray, shift: ndarray, sums: ndarray, dz: ndarray
-) -> ndarray:
+    thread: int,
+    threads: int,
+    x: ndarray,
+    dy: ndarray,
+    mean: ndarray,
+    gain: ndarray,
+    shift: ndarray,
+    sums: ndarray,
+    dz: ndarray,
+) -> None:
     """The norm's output z is worked out again, which costs less than keeping it."""
-    for thread in prange(len(sums)):
-        total, product = sums[thread, 0], sums[thread, 1]
-        for start in _starts(len(x), len(mean), thread, len(sums)):
-            stop = start + len(mean)
-            xs, dys, dzs = x[start:stop], dy[start:stop], dz[start:stop]
-            for i in range(len(xs)):
-                offset = widen(xs[i]) - mean[i]
-                z = offset * gain[i] + shift[i]
-                gate = _sigmoid(z)
-                gradient = widen(dys[i]) * gate * (float32(1) + z - z * gate)
-                total[i] += gradient
-                product[i] += gradient * offset
-                dzs[i] = narrow(gradient, xs[i])
-    return sums
+    total, product = sums[thread, 0], sums[thread, 1]
+    for start in _starts(len(x), len(mean), thread, threads):
+        stop = start + len(mean)
+        xs, dys, dzs = x[start:stop], dy[start:stop], dz[start:stop]
+        for i in range(len(xs)):
+            offset = widen(xs[i]) - mean[i]
+            z = offset * gain[i] + shift[i]
+            gate = _sigmoid(z)
+            gradient = widen(dys[i]) * gate * (float32(1) + z - z * gate)
+            total[i] += gradient
+            product[i] += gradient * offset
+            dzs[i] = narrow(gradient, xs[i])
 
 
-@parallel
+@threaded
 def _undo_norm(
-    x: ndarray, mean: ndarray, gain: ndarray, level: ndarray, slope: ndarray, threads: int, dz: ndarray
+    thread: int,
+    threads: int,
+    x: ndarray,
+    mean: ndarray,
+    gain: ndarray,
+    level: ndarray,
+    slope: ndarray,
+    dz: ndarray,
 ) -> None:
     """A norm ignores any shift or stretch of a channel, so that part of the gradient is taken out, in place."""
-    for thread in prange(threads):
-        for start in _starts(len(x), len(mean), thread, threads):
-            xs, dzs = x[start : start + len(mean)], dz[start : start + len(mean)]
-            for i in range(len(xs)):
-                ignored = level[i] + slope[i] * (widen(xs[i]) - mean[i])
-                dzs[i] = narrow(gain[i] * (widen(dzs[i]) - ignored), xs[i])
+    for start in _starts(len(x), len(mean), thread, threads):
+        xs, dzs = x[start : start + len(mean)], dz[start : start + len(mean)]
+        for i in range(len(xs)):
+            ignored = level[i] + slope[i] * (widen(xs[i]) - mean[i])
+            dzs[i] = narrow(gain[i] * (widen(dzs[i]) - ignored), xs[i])
 
 
-@serial
+@compiled
 def _sigmoid(z: float32) -> float32:
     """To five digits, in plain arithmetic: a call to `exp` would keep a loop from being vectorised."""
     # exp(−z) is 2ⁿ × exp(r) with r small. The first is made from its bits, and the second by Padé's fraction.
@@ -148,25 +164,25 @@ def _sigmoid(z: float32) -> float32:
     return below / (below + above * int32((int32(n) + 127) << 23).view(float32))
 
 
-@serial
+@compiled
 def _line_length(channels: int) -> int:
     unit = channels * 16 // math.gcd(channels, 16)
     return -(-LINE // unit) * unit
 
 
-@serial
+@compiled
 def _starts(size: int, line: int, thread: int, threads: int) -> range:
     count, own = -(-size // line), np.intp(thread)
     return range(count * own // threads * line, count * (own + 1) // threads * line, line)
 
 
-@serial
+@compiled
 def _spread(line: ndarray, channel: int, channels: int, value: float) -> None:
     for i in range(channel, len(line), channels):
         line[i] = value
 
 
-@serial
+@compiled
 def _totals(sums: ndarray, channel: int, channels: int) -> tuple[float, float]:
     """One channel's two sums, out of (threads, 2, line)."""
     first = second = 0.0

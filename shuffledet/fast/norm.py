@@ -1,12 +1,8 @@
 """Runs each Conv's norm and SiLU as one operation on a CPU, where apart they take a third of a step."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -14,52 +10,27 @@ from torch.nn import functional as F
 
 from shuffledet.fast import kernels
 from shuffledet.fast.exact import is_plain_conv, own_modules
-from shuffledet.logs import log
-
-_PROCESS = os.getpid()  # Numba ends a forked child that uses its threads
+from shuffledet.fast.trial import succeeds
 
 
-def fuse_norms(network: nn.Module) -> bool:
-    """Returns whether it could. The network's tensors and their names stay as they are."""
-    if os.getpid() != _PROCESS or vars(numba.config)["DISABLE_JIT"]:
-        return False
-    if not _start_threads():
-        log.info("Numba finds no OpenMP here, so training is slower; on Debian or Ubuntu, install libgomp1")
-        return False
+def fuse_norms(network: nn.Module) -> None:
+    """The network's tensors and their names stay as they are."""
     for block in own_modules(network):
         if is_plain_conv(block) and block.activate:
             block.finish = partial(_finish, block.norm)  # type: ignore[method-assign]
-    return True
-
-
-def _start_threads() -> bool:
-    """Whether Numba's loops can run on torch's own OpenMP threads. Two sets would fight over the cores."""
-    threads, config = torch.get_num_threads(), vars(numba.config)
-    before, config["THREADING_LAYER_PRIORITY"] = (
-        config["THREADING_LAYER_PRIORITY"],
-        ["omp", "tbb", "workqueue"],
-    )
-    numba.get_num_threads()
-    config["THREADING_LAYER_PRIORITY"] = before
-    torch.set_num_threads(threads)  # starting Numba's threads resets it
-    return numba.threading_layer() == "omp"
-
-
-@contextmanager
-def torchs_threads() -> Iterator[None]:
-    before = numba.get_num_threads()
-    numba.set_num_threads(min(torch.get_num_threads(), vars(numba.config)["NUMBA_NUM_THREADS"]))
-    try:
-        yield
-    finally:
-        numba.set_num_threads(before)
 
 
 def _finish(norm: nn.BatchNorm2d, x: Tensor) -> Tensor:
     suits = x.is_cpu and x.dtype in (torch.float32, torch.bfloat16) and x.numel() > x.shape[1]
-    if not (norm.training and suits):
+    if not (norm.training and suits and succeeds(_compile, x.dtype)):
         return F.silu(norm(x))
     return NormAndSilu.apply(x.contiguous(memory_format=torch.channels_last), norm.weight, norm.bias, norm)
+
+
+def _compile(dtype: torch.dtype) -> None:
+    x, ones = _flat(torch.ones(1, 1, 2, 2, dtype=dtype)), np.ones(1, np.float32)
+    lines = kernels.forward(x, ones, ones, (ones, ones), 0.1, 0.1, 1, x)
+    kernels.backward(x, x, lines, 1, 1, x)
 
 
 class NormAndSilu(torch.autograd.Function):

@@ -1,9 +1,9 @@
 """The shortcuts of a training step."""
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from importlib import import_module
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from shuffledet.fast.exact import own_modules
 from shuffledet.fast.gpu_convs import GpuConvs
 from shuffledet.fast.prototypes import joined_forward
 from shuffledet.fast.transformer import speed_up_transformers
+from shuffledet.fast.trial import succeeds
 from shuffledet.model.heads.segment import Prototypes
 
 
@@ -30,19 +31,17 @@ def speed_up(network: nn.Module, weights: Tensor, dtype: torch.dtype, compiled: 
     if not (weights.is_cpu and fast.enabled()):
         return Shortcuts()
     modules = list(own_modules(network))
-    context: Callable[[], AbstractContextManager] = nullcontext
     options = []
-    if sys.platform == "linux" and not compiled:
-        with suppress(ImportError):  # Numba, which is slow to import, may refuse a newer NumPy
-            from shuffledet.fast import norm, softmax
+    if not compiled and succeeds(import_module, "shuffledet.fast.norm"):  # Numba is slow to import
+        from shuffledet.fast import norm, softmax
 
-            if norm.fuse_norms(network):
-                context, options = norm.torchs_threads, [softmax.weighted_mean]
+        norm.fuse_norms(network)
+        options = [softmax.weighted_mean]
     speed_up_transformers(network, *options)
     for module in modules:
         if isinstance(module, Prototypes):
             module.forward = partial(joined_forward, *module.children())  # type: ignore[method-assign,arg-type]
-    return Shortcuts(context)
+    return Shortcuts()
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -18,9 +18,11 @@ from shuffledet.model.backbones import ViT, tapped
 WeightedMean = Callable[[Tensor, Tensor], Tensor]
 
 
-def speed_up_transformers(
-    network: nn.Module, mean: WeightedMean = lambda logits, values: logits.softmax(1) @ values
-) -> None:
+def plain_weighted_mean(logits: Tensor, values: Tensor) -> Tensor:
+    return logits.softmax(1) @ values
+
+
+def speed_up_transformers(network: nn.Module, mean: WeightedMean = plain_weighted_mean) -> None:
     for module in own_modules(network) if fast.enabled() else ():
         if isinstance(module, ViT):
             module.run_blocks = partial(_run_blocks, module.body.blocks, module.taps, [], mean)  # type: ignore[method-assign]

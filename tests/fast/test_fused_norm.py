@@ -1,4 +1,5 @@
 import copy
+import os
 import subprocess
 import sys
 
@@ -7,11 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shuffledet.fast import norm as fused_norm
 from shuffledet.model.blocks import Conv
 from tests import toys
-
-fused_norm = pytest.importorskip("shuffledet.training.fused_norm", reason="Numba is installed only on Linux")
-pytestmark = pytest.mark.skipif(not fused_norm._share_threads(), reason="Numba cannot use OpenMP here")
 
 
 def both(channels):
@@ -102,7 +101,8 @@ def test_a_frozen_norm_keeps_its_statistics():
     torch.testing.assert_close(fused.state_dict(), plain.float().state_dict())
 
 
-def test_torch_keeps_its_thread_count_and_a_forked_child_can_train():
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is it safe to fork")
+def test_a_forked_child_can_train():
     code = """
 import os, torch
 from shuffledet.model.blocks import Conv
@@ -112,10 +112,58 @@ def step():
     fuse_norms(block)
     block(torch.rand(2, 3, 4, 4)).sum().backward()
 step()
-assert torch.get_num_threads() == 1
 if os.fork():
     assert os.wait()[1] == 0
 else:
     step()
 """
     subprocess.run([sys.executable, "-c", code], check=True, timeout=200)
+
+
+def test_loops_run_on_torchs_threads_and_numba_starts_none():
+    code = """
+import ctypes, threading, numba, psutil, pytest, torch
+from shuffledet.fast.norm import fuse_norms
+from shuffledet.fast.threads import share_out
+from shuffledet.model.blocks import Conv
+torch.set_num_threads(3)
+block, x, seen = Conv(3, 8), torch.rand(2, 8, 64, 64, requires_grad=True), []
+wanted = block.finish(x)
+fuse_norms(block)
+note = ctypes.CFUNCTYPE(None, ctypes.c_int64)(lambda index: seen.append((index, threading.get_ident())))
+loop = numba.njit(lambda index, count, note: note(index))
+threads = psutil.Process().num_threads()
+numba.njit(lambda note: share_out(loop, 6, (note,)), nogil=True)(note)
+indices, runners = zip(*sorted(seen))
+assert indices == (0, 1, 2, 3, 4, 5) and len(set(runners)) == 3, seen
+assert (found := block.finish(x)).grad_fn.name() == "NormAndSiluBackward"
+torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+assert psutil.Process().num_threads() <= threads and torch.get_num_threads() == 3
+pytest.raises(ValueError, numba.threading_layer)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=200)
+
+
+@pytest.mark.parametrize("fault", ["a blocked library", "a damaged cache"])
+def test_a_numba_that_fails_means_the_plain_path(fault, tmp_path):
+    code = """
+import logging, torch
+from shuffledet.fast.training import speed_up
+from shuffledet.model.blocks import Conv
+logging.basicConfig(level=logging.INFO)
+speed_up(block := Conv(3, 8), torch.empty(0), torch.float32, False)
+for _ in range(2):
+    assert block(torch.rand(2, 3, 4, 4)).grad_fn.name() == "SiluBackward0"
+"""
+    if fault == "a blocked library":
+        (tmp_path / "llvmlite.py").write_text("raise OSError('blocked by policy')")
+        code = f"import sys; sys.path.insert(0, {str(tmp_path)!r})" + code
+    else:
+        damage = "open(kernels.forward._cache._cache_file._index_path, 'w').close()"
+        code = f"from shuffledet.fast import kernels; {damage}" + code
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, env=environment, timeout=200
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("Numba cannot be used") == 1

@@ -1,11 +1,11 @@
 import copy
-import sys
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shuffledet.fast.softmax import weighted_mean
 from shuffledet.fast.training import speed_up
 from shuffledet.fast.transformer import speed_up_transformers
 from shuffledet.model.backbones import ViT
@@ -24,12 +24,9 @@ def test_bf16_tokens_follow_the_plain_ones(shortcut):
         assert torch.cosine_similarity(quick(images).float(), wanted).min() > 0.999
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Numba is installed only there")
 @settings(derandomize=True, deadline=None, max_examples=25)
 @given(st.integers(1, 70), st.sampled_from([0.1, 3, 300]), st.sampled_from([-500, 0, 500]))
 def test_the_compiled_softmax_matches_torch(length, spread, offset):
-    from shuffledet.fast.softmax import weighted_mean
-
     torch.manual_seed(length)
     logits = (torch.randn(5, length) * spread + offset).bfloat16()
     wanted = logits.float().softmax(1)
