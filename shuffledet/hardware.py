@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from shuffledet import cards
 from shuffledet.errors import InputError, RunError, counted, suggest
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -21,7 +22,8 @@ NO_MEMORY = re.compile("out of memory|allocate memory|bad_alloc|not enough memor
 def pick_device(name: str | int = "auto") -> torch.device:
     name = str(name).strip().lower()
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        card = cards.first_usable()
+        name = "cpu" if card is None else "cuda" if "LOCAL_RANK" in os.environ else str(card)
     if "LOCAL_RANK" in os.environ and (
         name == "cuda" or "," in name
     ):  # under torchrun, each rank takes its own
@@ -34,9 +36,12 @@ def pick_device(name: str | int = "auto") -> torch.device:
         raise InputError("--device mps: this machine has no Apple GPU that PyTorch can use")
     if kind == "cuda":
         if not torch.cuda.is_available():
-            raise InputError(f"--device {name}: this machine has no CUDA GPU that PyTorch can use")
+            reason = cards.obstacle(0) or "this machine has no CUDA GPU that PyTorch can use"
+            raise InputError(f"--device {name}: {reason}")
         if int(index or 0) >= torch.cuda.device_count():
             raise InputError(f"--device {name}: the GPUs here are 0 to {torch.cuda.device_count() - 1}")
+        if obstacle := cards.obstacle(int(index or 0)):
+            raise InputError(f"--device {name}: {obstacle}")
     return torch.device(kind, int(index or 0)) if kind == "cuda" else torch.device(kind)
 
 
