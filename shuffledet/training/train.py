@@ -179,6 +179,8 @@ def _resumed_settings(folder: RunFolder, given: Settings, ranks: Ranks) -> Setti
             )
     if changes.get("device", saved.device) != saved.device:  # what suited one device may crawl on another
         changes.setdefault("precision", "auto")
+    if "," in saved.device:  # the command names them again, but a call from Python is one process
+        changes.setdefault("device", saved.device.partition(",")[0] if ranks.count == 1 else given.device)
     return saved.model_copy(update=changes)
 
 
