@@ -76,17 +76,23 @@ def join(device: str) -> Iterator[Ranks]:
     chosen = pick_device(device)
     store, rank, count = next(distributed.rendezvous("env://"))
     store = distributed.PrefixStore(_name_this_attempt(store, rank, count), store)
-    backend, gpu = ("nccl", chosen) if chosen.type == "cuda" else ("gloo", None)
+    has_nccl = chosen.type == "cuda" and distributed.is_nccl_available()  # Windows has none
+    backend, gpu = ("nccl", chosen) if has_nccl else ("gloo", None)
     distributed.init_process_group(backend, store=store, rank=rank, world_size=count, device_id=gpu)
+    # NCCL's orderly end waits for the other ranks, and after an error here they are waiting for this one.
+    leave = (
+        distributed.distributed_c10d._abort_process_group if has_nccl else distributed.destroy_process_group
+    )
     try:
         with current(chosen):
             yield Ranks(rank, count)
+        leave = distributed.destroy_process_group
     except RuntimeError as error:
         if not (isinstance(error, distributed.DistError) or "gloo" in str(error)):
             raise
         raise RunError(f"rank {rank} lost touch with another: {str(error).splitlines()[0]}") from error
     finally:
-        distributed.destroy_process_group()
+        leave()
 
 
 def _name_this_attempt(store: distributed.Store, rank: int, count: int) -> str:

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import socket
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 import shuffledet
+from shuffledet.cli.launch import run_ranks
 from shuffledet.weights.checkpoint import read_checkpoint
 from tests import toys
 
@@ -63,7 +65,7 @@ def test_kills_at_random_moments_end_with_the_weights_of_an_unbroken_run(quick, 
             else:
                 time.sleep(rng.uniform(0, 0.3 * whole.seconds / kills))
             process.kill()
-        assert process.returncode == -9
+        assert process.returncode == (1 if sys.platform == "win32" else -9)
         if (out / "last.safetensors").exists():
             read_checkpoint(out / "last.safetensors")
     resumed = shuffledet.train(resume=out)
@@ -76,16 +78,14 @@ def test_two_ranks_find_the_gradient_of_one_process(quick, toy_seg, tmp_path):
     settings = json.dumps(
         quick | {"model": toy_seg, "batch": 5, "device": "cpu", "precision": "fp32"}, default=str
     )
-    subprocess.run(
-        [*TORCHRUN, "--standalone", "--nproc-per-node=2", script, settings, tmp_path], check=True, timeout=200
-    )
+    assert run_ranks(2, [sys.executable, script, settings, tmp_path]) == 0
     for rank in range(2):
         for shared, alone in torch.load(tmp_path / f"{rank}.pt"):
             assert alone[1].abs().max() > 0.01
             torch.testing.assert_close(shared, alone, rtol=1e-3, atol=1e-4)
 
 
-def test_several_devices_start_torchrun_and_resume_a_lone_run(quick, blobs):
+def test_several_devices_resume_a_lone_run(quick, blobs):
     def stop(progress):
         if progress.epoch == 2:
             raise KeyboardInterrupt
@@ -99,6 +99,23 @@ def test_several_devices_start_torchrun_and_resume_a_lone_run(quick, blobs):
     assert 0 < result["box"]["map"] == pytest.approx(shuffledet.val(result["best"], blobs).box.map, abs=1e-6)
 
 
+def test_a_run_on_several_devices_resumes_on_them_unasked(quick):
+    out = quick["out"]
+    arguments = [*toys.COMMAND, "train", *toys.flags(quick | {"epochs": 15, "device": "cpu,cpu"})]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+        wait_for((out / "metrics.csv").exists, process)
+        psutil.Process(process.pid).children(recursive=True)[-1].kill()
+        said = process.communicate(timeout=120)[1]
+    assert process.returncode and "error: rank" in said and not (out / "result.json").exists()
+    in_python = shutil.copytree(out, out.with_name("copy"))
+    done = toys.command("train", "--resume", out)
+    assert done.returncode == 0 and "2 ranks" in done.stderr and "resuming" in done.stderr, done.stderr
+    assert shuffledet.train(resume=in_python).epochs == 15
+
+
+@pytest.mark.skipif(
+    sys.platform == "win32", reason="torchrun's rendezvous needs libuv, which this build lacks"
+)
 def test_two_agents_restart_after_a_rank_is_killed(quick):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
