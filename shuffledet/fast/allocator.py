@@ -1,4 +1,4 @@
-"""glibc hands big blocks back to the system, and then every step pays to fault the same pages in again."""
+"""An allocator hands big blocks back to the system, and then every step pays to fault the same pages in again."""
 
 import ctypes
 import os
@@ -16,6 +16,7 @@ _users: list[None] = []
 
 @contextmanager
 def keep_freed_memory() -> Iterator[None]:
+    _delay_purges()
     _users.append(None)
     _set_thresholds(2**30, 2**30)
     try:
@@ -24,6 +25,12 @@ def keep_freed_memory() -> Iterator[None]:
         _users.pop()
         if not _users:
             _set_thresholds(2**26, 2**25)  # as far as glibc raises them by itself
+
+
+def _delay_purges() -> None:
+    """PyTorch's Windows build has mimalloc, which reads this as it loads. So only the command comes in time."""
+    if fast.enabled() and sys.platform == "win32" and "torch" not in sys.modules:
+        os.environ.setdefault("MIMALLOC_PURGE_DELAY", "10000")  # ms; the default, 10, is far less than a step
 
 
 def _set_thresholds(trim: int, mmap: int) -> None:

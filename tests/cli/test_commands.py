@@ -1,6 +1,5 @@
 import json
 import os
-import signal
 import subprocess
 import sys
 
@@ -63,12 +62,26 @@ def test_names_stay_text_even_in_an_ascii_locale(quick, tmp_path):
 
 
 def test_ctrl_c_is_status_130_and_says_how_to_go_on(quick):
-    arguments = [*toys.COMMAND, "train", *toys.flags(quick | {"epochs": 1000})]
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stderr if line.startswith("epoch"))
-        process.send_signal(signal.SIGINT)
-        said = process.stderr.read()
-    assert process.returncode == 130 and f"--resume {quick['out']}" in said and "Traceback" not in said
+    program = f"""
+import os, signal, threading, time
+from shuffledet.cli import program
+def press():  # from inside, since Windows can send Ctrl-C only to a whole console
+    while not os.path.exists({str(quick["out"] / "metrics.csv")!r}):
+        time.sleep(0.05)
+    signal.raise_signal(signal.SIGINT)
+threading.Thread(target=press, daemon=True).start()
+program()
+"""
+    arguments = [sys.executable, "-c", program, "train", *toys.flags(quick | {"epochs": 1000})]
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 130 and f"--resume {quick['out']}" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="PyTorch's x86 builds have mimalloc only on Windows")
+def test_the_command_is_in_time_to_tune_mimalloc():
+    done = toys.command("summary", "yolo11n", env=os.environ | {"MIMALLOC_VERBOSE": "1"})
+    assert "'purge_delay': 10000" in done.stdout + done.stderr
 
 
 def test_check_reports_and_exits_2_on_errors(tmp_path):

@@ -295,7 +295,7 @@ def test_a_batch_too_small_for_a_norm_is_bad_input(quick):
 
 
 def test_home_folders_and_folders_named_like_a_model(quick, tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE" if os.name == "nt" else "HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     toys.run(quick | {"model": "yolo11n", "out": "~/yolo11n", "epochs": 0})
     assert gather_settings("~/yolo11n/config.yaml", {}).model == "yolo11n"
