@@ -3,18 +3,8 @@ BIN := .venv/bin
 
 .PHONY: demo test lint benchmark race-bccd race-aquarium race-pothole race-weights speeds gpu-report
 
-# Trains a segmenter on generated shapes. Each demo gets a new folder under runs/.
-demo: .venv/.base
-	$(BIN)/shuffledet train --cfg configs/demo.yaml
-
-test: .venv/.dev
-	$(BIN)/pytest -n auto --maxprocesses 4
-
-lint: .venv/.dev
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports
+demo test lint:
+	$(PYTHON) tasks.py $@
 
 # DATA holds the datasets that docs/performance.md names. The peer's whole runs take hours, and are kept.
 # With PEER_WEIGHTS, a folder of its bccd-yolo11n.pt and pothole-yolo11n-seg.pt, they are left out: their scores
@@ -60,13 +50,5 @@ gpu-report: .venv/.dev .venv/.peer
 	$(BIN)/python benchmarks/training.py $(DATA)/aquarium --device 0 --imgsz 640 --batch 16 --set graph=true
 	$(BIN)/python benchmarks/training.py $(DATA)/pothole --device 0 --imgsz 640 --batch 16 --set graph=true --model yolo11n-seg
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
-
-.venv/.base: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e .
-	touch $@
-
-.venv/.dev .venv/.peer: .venv/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e '.[$*]'
-	touch $@ .venv/.base
+.venv/.base .venv/.dev .venv/.peer: .venv/.%: pyproject.toml
+	$(PYTHON) tasks.py install $*
