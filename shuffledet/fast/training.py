@@ -33,9 +33,11 @@ def speed_up(network: nn.Module, weights: Tensor, dtype: torch.dtype, compiled: 
     modules = list(own_modules(network))
     options = []
     if not compiled and succeeds(import_module, "shuffledet.fast.norm"):  # Numba is slow to import
-        from shuffledet.fast import norm, softmax
+        from shuffledet.fast import avx2, norm, softmax
 
         norm.fuse_norms(network)
+        if dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX2":
+            avx2.speed_up_convolutions(network)
         options = [softmax.weighted_mean]
     speed_up_transformers(network, *options)
     for module in modules:
