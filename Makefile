@@ -43,12 +43,18 @@ speeds: .venv/.dev .venv/.peer
 	$(RUN)/commands.py $(WEIGHTS)/pothole-yolo11n-seg.pt $(DATA)/coco-tiny
 	$(RUN)/scoring.py
 
+GPU := --device 0 --imgsz 640 --set graph=true
 gpu-report: .venv/.dev .venv/.peer
-	$(if $(DATA),,$(error give DATA=FOLDER, which holds aquarium and pothole))
-	$(BIN)/shuffledet bench --device cuda --precision fp16
-	$(BIN)/pytest tests/test_cuda.py
-	$(BIN)/python benchmarks/training.py $(DATA)/aquarium --device 0 --imgsz 640 --batch 16 --set graph=true
-	$(BIN)/python benchmarks/training.py $(DATA)/pothole --device 0 --imgsz 640 --batch 16 --set graph=true --model yolo11n-seg
+	$(if $(DATA),,$(error give DATA=FOLDER, which holds aquarium640 and pothole))
+	$(BIN)/pytest tests/test_cuda.py tests/fast/test_gpu_norm.py
+	$(BIN)/shuffledet train --cfg configs/demo.yaml --device 0
+	$(RUN)/gpu_latency.py
+	for batch in 16 64; do \
+	  for task in "aquarium640 --model yolo11n" "pothole --model yolo11n-seg" "aquarium640 --model yolo11s" "aquarium640 --model yolo11l"; do \
+	    $(RUN)/training.py $(DATA)/$$task $(GPU) --batch $$batch --epochs 5 --rounds 1 || exit; \
+	  done; \
+	done
+	$(RUN)/race.py $(DATA)/aquarium640 $(GPU) --epochs 10 15 20 30 --seeds 1
 
 .venv/.base .venv/.dev .venv/.peer: .venv/.%: pyproject.toml
 	$(PYTHON) tasks.py install $*

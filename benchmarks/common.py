@@ -36,6 +36,12 @@ PEER_TUNED = {"optimizer": "AdamW", "lr0": 0.004, "momentum": 0.9, "nbs": 16, "c
 PEER_TUNED |= {"warmup_epochs": 1, "warmup_bias_lr": 0, "channels_last": True}
 
 
+def peer_device(device: str) -> dict[str, Any]:
+    """With the peer's quickest settings there."""
+    on_a_gpu = {"amp": "bf16", "cache": "ram", "workers": THREADS, "deterministic": False}
+    return {"device": device} | ({} if device == "cpu" else on_a_gpu)
+
+
 class Run(NamedTuple):
     seconds: float
     megabytes: float  # the process's peak
@@ -53,6 +59,8 @@ def environment() -> dict[str, str]:
     for name in ("Arial.ttf", "Arial.Unicode.ttf"):  # or the peer tries to download them
         shutil.copyfile(Path(matplotlib.get_data_path()) / "fonts/ttf/DejaVuSans.ttf", fonts / name)
     settings = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": str(fonts.parent)}
+    # shuffledet asks glibc to keep freed memory. These do the same for the peer.
+    settings |= dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(2**30))
     return os.environ | settings | {"OMP_NUM_THREADS": str(THREADS)}
 
 

@@ -30,6 +30,7 @@ from common import (
     headline,
     ours,
     peer,
+    peer_device,
     peer_epochs,
     score_peer,
     yolo_copy,
@@ -76,8 +77,8 @@ def peer_result(options: argparse.Namespace, recipe: str, known_score: float | N
     shared = PEER_TRAINING | {
         "data": str(copy),
         "imgsz": options.imgsz,
-        "device": options.device,
         "name": "peer",
+        **peer_device(options.device),
     }
     settings = shared | recipe_of(options, recipe)
     if known_score is None:
@@ -110,6 +111,7 @@ def our_result(options: argparse.Namespace, epochs: int, seeds: int) -> dict:
         ours(
             "train",
             "--json",
+            *(f"--set={pair}" for pair in options.set),
             **flags,
             epochs=epochs,
             seed=seed,
@@ -134,6 +136,7 @@ def main() -> None:
     parser.add_argument("--imgsz", type=int, default=320)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--set", action="append", default=[], help="a setting for shuffledet")
     parser.add_argument("--peer-scores", type=float, nargs=2, default=[None, None])
     parser.add_argument("--published-scores", action="store_true")
     options = parser.parse_args()

@@ -11,14 +11,15 @@ import csv
 from pathlib import Path
 
 import numpy as np
-from common import PEER_TRAINING, PEER_TUNED, fresh_folder, ours, peer_epochs, yolo_copy
+from common import PEER_TRAINING, PEER_TUNED, fresh_folder, ours, peer_device, peer_epochs, yolo_copy
 
 PEER_BATCH = 16
 
 
 def peer_epoch(options: argparse.Namespace, shared: dict) -> tuple[float, float]:
     """Its seconds, and the peak megabytes."""
-    settings = PEER_TRAINING | PEER_TUNED | shared | {"epochs": 100, "val": False, "save": False}
+    settings = PEER_TRAINING | PEER_TUNED | shared | peer_device(options.device)
+    settings |= {"epochs": 100, "val": False, "save": False}
     run = peer_epochs(options.model, settings, options.epochs + 1)
     return np.median(run.answer[1:]), run.megabytes
 

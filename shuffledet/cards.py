@@ -1,4 +1,4 @@
-"""Which NVIDIA cards this build of PyTorch can use, and why it cannot use the others."""
+"""Which NVIDIA cards this build of PyTorch can use and in what precision, and why it cannot use the others."""
 
 import os
 import re
@@ -41,6 +41,14 @@ def obstacle(index: int) -> str | None:
             f"or choose another build at {_BUILDS}"
         )
     return f"{build} was built without CUDA and cannot use the {name}; choose a CUDA build at {_BUILDS}"
+
+
+def best_precision(index: int | None) -> str:
+    """fp16 on the generation before bf16, unless the card is one of those that were made without tensor cores."""
+    card = torch.cuda.get_device_properties(index)
+    if card.major >= 8:
+        return "bf16"
+    return "fp16" if card.major == 7 and not re.search(r"GTX|\bMX ?\d|\bT\d{3}", card.name) else "fp32"
 
 
 def _has_kernels(index: int) -> bool:

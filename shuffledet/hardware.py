@@ -51,13 +51,12 @@ def current(device: torch.device) -> AbstractContextManager[object]:
 
 
 def pick_precision(name: str | None, device: torch.device) -> str:
-    """`auto` is bf16 where the hardware has instructions for it. None, `predict`'s default, is that on a CPU."""
+    """`auto` is the quickest that the hardware has instructions for. None, `predict`'s default, is that on a CPU."""
     if name is None:
         name = "auto" if device.type == "cpu" else "fp32"
     if name == "auto":
         if device.type == "cuda":
-            with current(device):
-                return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+            return cards.best_precision(device.index)
         has = torch.cpu.get_capabilities() if device.type == "cpu" else {}
         return "bf16" if has.get("avx512_bf16") or has.get("amx_bf16") else "fp32"
     if name not in PRECISIONS:
@@ -69,6 +68,14 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     if precision == "fp32":
         return torch.autocast("cpu", enabled=False)
     return torch.autocast(device.type, PRECISIONS[precision], cache_enabled=False)
+
+
+def suits_channels_last(device: torch.device) -> bool:
+    """On Apple's GPUs, some releases of torch get a batch norm's gradient wrong in that layout. With CUDA, it is
+    reported to be slower on Windows, and without tensor cores."""
+    if device.type == "cuda":
+        return sys.platform != "win32" and cards.best_precision(device.index) != "fp32"
+    return device.type != "mps"
 
 
 def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -125,12 +132,14 @@ def _cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
 
 
 @contextmanager
-def memory_advice(batch: int) -> Iterator[None]:
+def memory_advice(batch: int | None = None) -> Iterator[None]:
     """Turn a failed allocation into advice. The batch size is part of the experiment, so we never change it."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not NO_MEMORY.search(str(error)):
             raise
+        if batch is None:
+            raise RunError("out of memory; try a smaller --imgsz or model, or --device cpu") from error
         advice = f"--batch {batch // 2}" if batch > 1 else "a smaller --imgsz or model"
         raise RunError(f"out of memory at --batch {batch}; try {advice}") from error

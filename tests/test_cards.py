@@ -92,3 +92,20 @@ def test_nothing_is_asked_or_said_when_the_cpu_is_wanted(machine, caplog, monkey
 def test_nothing_is_said_without_a_card(machine, caplog, listing):
     machine(listing=listing)
     assert pick_device("auto").type == "cpu" and not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("name", "major", "precision"),
+    [
+        ("NVIDIA GeForce RTX 3060", 8, "bf16"),
+        ("Tesla T4", 7, "fp16"),
+        ("NVIDIA GeForce GTX 1650", 7, "fp32"),
+        ("NVIDIA T1200 Laptop GPU", 7, "fp32"),
+        ("Tesla P100-PCIE-16GB", 6, "fp32"),
+    ],
+)
+def test_each_card_gets_the_precision_that_it_is_quick_in(monkeypatch, name, major, precision):
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: SimpleNamespace(name=name, major=major)
+    )
+    assert cards.best_precision(0) == precision

@@ -1,12 +1,11 @@
 """CUDA's branches. They run on a GPU if there is one, and else on a simulated one."""
 
-import copy
+import re
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional as F
 
 import shuffledet
 from shuffledet.data.batches.augment import render
@@ -17,12 +16,11 @@ from tests.simulated_cuda import simulated_cuda
 HAS_GPU = torch.cuda.is_available()
 pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="needs a build of torch with CUDA")
 needs_a_card = pytest.mark.skipif(not HAS_GPU, reason="needs a CUDA GPU")
+only_simulated = pytest.mark.skipif(HAS_GPU, reason="the simulated GPU cannot stand beside a real one")
 
 
 @pytest.fixture
 def simulated():
-    if HAS_GPU:
-        pytest.skip("the simulated GPU cannot stand beside a real one")
     with simulated_cuda() as device:
         yield device
 
@@ -55,7 +53,7 @@ def test_the_gpu_finds_the_cpus_gradient(gpu, quick, toy_seg):
 def test_the_captured_step_follows_the_eager_one(trained, gpu, quick, toy_seg, setting):
     quick |= {"model": toy_seg, "device": "cuda", "precision": "fp32", "epochs": 10, "lr": 0.001} | setting
     quick |= {"teacher": trained.best} if "teacher" in setting else {}
-    loops = toys.loop(quick | {"graph": False}), toys.loop(quick)
+    loops = toys.loop(quick), toys.loop(quick | {"graph": True})
     eager, captured = (take_steps(loop, 16) for loop in loops)
     assert loops[1]._captured._graphs._graphs
     torch.testing.assert_close(captured.totals, eager.totals, rtol=0.02 if HAS_GPU else 1e-4, atol=0)
@@ -63,32 +61,8 @@ def test_the_captured_step_follows_the_eager_one(trained, gpu, quick, toy_seg, s
     assert likeness > (0.9 if HAS_GPU else 0.999)
 
 
-def test_a_users_module_is_recorded_only_if_they_ask(gpu, quick):
-    quick |= {"device": "cuda", "plugin": ["configs/spatial_gate.py"], "attention": "SpatialGate"}
-    assert not toys.loop(quick)._captured and toys.loop(quick | {"graph": True})._captured
-
-
 @needs_a_card
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("shape", [(2, 8, 1, 1), (3, 40, 7, 9), (16, 16, 160, 120), (4, 256, 20, 15)])
-def test_the_fused_norm_equals_pytorchs(shape, dtype):
-    gpu_norm = pytest.importorskip("shuffledet.fast.gpu_norm")
-    torch.manual_seed(0)
-    norm = toys.disturbed(nn.BatchNorm2d(shape[1], eps=1e-3)).train().cuda()
-    exact = copy.deepcopy(norm).double()
-    x = (5 + torch.randn(shape, device="cuda")).to(dtype, memory_format=torch.channels_last).requires_grad_()
-    wide = torch.randn_like(x.repeat(1, 3, 1, 1), memory_format=torch.channels_last)
-    dy = wide[:, shape[1] : 2 * shape[1]]
-    results = []
-    for y, module in ((gpu_norm.norm_and_silu(norm, x), norm), (F.silu(exact(x.double())), exact)):
-        gradients = torch.autograd.grad(y, [x, *module.parameters()], dy.to(y.dtype))
-        results.append([y, *gradients, module.running_mean, module.running_var])
-    for ours, theirs in zip(*results, strict=True):
-        assert (ours - theirs).norm() < max(2 * torch.finfo(dtype).eps, 1e-3) * theirs.norm()
-
-
-@needs_a_card
-@pytest.mark.parametrize("setting", [{}, {"precision": "fp16"}, {"graph": False}, {"cache": False}])
+@pytest.mark.parametrize("setting", [{}, {"precision": "fp16"}, {"graph": True}, {"cache": False}])
 def test_training_learns_and_scores_the_same_on_the_cpu(quick, toy_seg, blobs, setting):
     result = toys.run(quick | {"model": toy_seg, "device": "cuda", "epochs": 40} | setting)
     assert result.mask.map50 > 0.9
@@ -99,7 +73,9 @@ def test_training_learns_and_scores_the_same_on_the_cpu(quick, toy_seg, blobs, s
 
 def test_a_recorded_network_finds_what_the_cpu_does(trained, gpu, blobs):
     files = sorted((blobs.parent / "images/val").iterdir())
-    here, there = (shuffledet.load(trained.best, device=d, precision="fp32") for d in ("cpu", "cuda"))
+    here, there = (
+        shuffledet.load(trained.best, device=d, precision="fp32", graph=d == "cuda") for d in ("cpu", "cuda")
+    )
     for file in files:
         wanted, found = (detector.predict(file).detections for detector in (here, there))
         assert len(found) == len(wanted) > 0
@@ -109,6 +85,7 @@ def test_a_recorded_network_finds_what_the_cpu_does(trained, gpu, blobs):
     assert there.engine._captured._graphs._graphs
 
 
+@only_simulated
 def test_a_step_launches_few_kernels_and_never_waits(simulated, quick):
     loop = toys.loop(quick | {"model": "yolo11n", "device": "cuda", "batch": 2})
     take_steps(loop, 1)
@@ -118,6 +95,7 @@ def test_a_step_launches_few_kernels_and_never_waits(simulated, quick):
     assert simulated.kernels.total() <= 1300 and not simulated.waits
 
 
+@only_simulated
 def test_a_checkpoint_and_a_batch_seldom_wait(trained, simulated, quick, blobs):
     loop = toys.loop(quick | {"device": "cuda"})
     take_steps(loop, 1)
@@ -130,6 +108,58 @@ def test_a_checkpoint_and_a_batch_seldom_wait(trained, simulated, quick, blobs):
     simulated.reset_counts()
     assert all(found.detections for found in detector.predict(sorted(blobs.parent.glob("images/val/*"))[:4]))
     assert simulated.waits.total() <= 2
+
+
+def test_every_command_runs_there(trained, gpu, quick, blobs, tmp_path, monkeypatch):
+    monkeypatch.setattr("shuffledet.study.analysis.LATENCY_CALLS", 1)
+    monkeypatch.setattr("shuffledet.study.compare.write_report", lambda *_: None)
+    image, on_the_cpu = blobs.parent / "images/val/val1.png", trained.mask.map
+    assert shuffledet.val(trained.best, blobs).mask.map == pytest.approx(on_the_cpu, abs=0.01)
+    assert len(shuffledet.predict(trained.best, image, out=tmp_path / "predict").images[0].detections) == 2
+    assert list(shuffledet.explain(trained.best, source=image, out=tmp_path / "explain").out.glob("*.*"))
+    assert shuffledet.bench(trained.best, runs=2, layers=True).device == "cuda:0"
+    assert shuffledet.bench(quick["model"], mode="train", data=blobs, imgsz=64, runs=1).device == "cuda:0"
+    study = shuffledet.ablate(**quick | {"epochs": 1, "batch": 32}, seeds=2, jobs=1)
+    assert study.hardware.startswith("cuda:0") and len(study.variants[1].scores) == 2
+
+
+def test_an_exported_file_is_timed_on_the_cpu(trained, tmp_path, request):
+    file = shuffledet.export(trained.best, out=tmp_path / "model.onnx").file
+    request.getfixturevalue("gpu")
+    assert shuffledet.bench(file, runs=1).device == "cpu"
+
+
+@only_simulated
+def test_a_full_card_is_one_plain_message(trained, blobs):
+    with simulated_cuda(memory=2 * 10**6), pytest.raises(shuffledet.RunError, match="or --device cpu"):
+        shuffledet.load(trained.best).predict(blobs.parent / "images/val/val1.png", imgsz=1024)
+
+
+@only_simulated
+def test_a_run_resumed_on_an_older_card_takes_its_precision(quick):
+    def stop(now):
+        if now.epoch == 2:
+            raise SystemExit
+
+    quick |= {"batch": 32}
+    with simulated_cuda((8, 0)), pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr("shuffledet.training.loop.GPU_SAVE_GAP", 0)
+        toys.run(quick, on_progress=stop)
+    with simulated_cuda((7, 5)):
+        assert shuffledet.train(resume=quick["out"]).epochs == 2
+    assert re.findall(r" in (\w+16)", RunFolder(quick["out"]).log.read_text()) == ["bf16", "fp16"]
+
+
+@only_simulated
+def test_a_card_without_tensor_cores_trains_channels_first_to_the_same_gradient(quick):
+    here, layouts = take_steps(toys.loop(quick | {"device": "cpu", "precision": "fp32"}), 1), set()
+    with simulated_cuda((6, 1)):
+        loop = toys.loop(quick)
+        for norm in (module for module in loop.step.network.modules() if isinstance(module, nn.BatchNorm2d)):
+            norm.register_forward_hook(lambda _, inputs, __: layouts.add(inputs[0].is_contiguous()))
+        there = [gradient.cpu() for gradient in take_steps(loop, 1).optimizer.gradients]
+    assert layouts == {True}
+    torch.testing.assert_close(there, here.optimizer.gradients, atol=2e-3, rtol=0.01)
 
 
 @needs_a_card

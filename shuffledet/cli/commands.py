@@ -147,6 +147,7 @@ def predict(
     imgsz: o.Imgsz = None,
     max_det: Annotated[int | None, Option(help="The most detections in an image.  [default: all]")] = None,
     device: o.Device = None,
+    graph: o.Graph = None,
     precision: o.Precision = None,
     prompt: o.Prompt = None,
     encoder: o.Encoder = None,
@@ -236,6 +237,7 @@ def bench(
     batch: o.Batch = None,
     data: o.Data = None,
     device: o.Device = None,
+    graph: o.Graph = None,
     precision: o.Precision = None,
     as_json: o.Json = False,
 ) -> None:

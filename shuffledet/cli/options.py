@@ -50,6 +50,7 @@ Lr = Annotated[float | None, Option(help="The peak learning rate.")]
 Seed = Annotated[int | None, Option(help="Decides the starting weights, the order and the augmentation.")]
 Freeze = Annotated[str | None, Option(metavar="ROWS", help="Hold `backbone`, or the first N rows, still.")]
 Device = Annotated[str | None, Option(help="auto, cpu, cuda, cuda:1, 0 or mps; to train, also 0,1.")]
+Graph = Annotated[bool | None, Option("--graph", help="Record the work as a CUDA graph.")]
 Precision = Annotated[str | None, Option(help="fp32, bf16, fp16 or auto.")]
 Plugin = Annotated[
     list[str] | None, Option(metavar="FILE.py", help="Load your own modules, blocks or heads.")

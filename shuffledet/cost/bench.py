@@ -25,6 +25,7 @@ from shuffledet.weights.loading import exported_format, is_weights, open_model
 
 MODES = ("infer", "train", "data")
 SECONDS_PER_MODEL = 2.0
+CALLS_TO_RECORD = 12  # before a graph is in use
 MIN_RUNS, MAX_RUNS = 10, 1000
 
 
@@ -72,6 +73,7 @@ def bench(
     precision: str | None = None,
     device: str = "auto",
     layers: bool = False,
+    graph: bool = False,
     runs: int | None = None,
     warmup: int = 3,
     data: str | Path | None = None,
@@ -84,33 +86,34 @@ def bench(
         raise InputError("--batch and --runs must be 1 or more, and --warmup 0 or more")
     if data and mode == "infer":
         raise InputError("--data is for --mode train and --mode data")
-    chosen, blocks = pick_device(device), load_plugins(with_code(plugin, listed(models)))
+    blocks = load_plugins(with_code(plugin, listed(models)))
     names, variants = list(map(str, listed(models))), listed(attention)
     if not names:
         names, variants = ["yolo11n"], list(dict.fromkeys(["none", *(variants or ["shuffle"])]))
     if any(map(exported_format, names)):  # so that all run alike
-        precision = precision or "fp32"
+        precision, device = precision or "fp32", "cpu" if device == "auto" else device
+    chosen = pick_device(device)
 
     def workload(name: str, variant: str | None) -> Workload:
         title = "+".join(part for part in (name, backbone, variant) if part and part != "none")
         if mode != "infer":
             flags = {"model": name, "attention": variant, "scale": scale, "nc": nc, "imgsz": imgsz}
             flags |= {"batch": batch, "data": str(data or "shapes"), "device": device, "precision": precision}
-            settings = gather_settings(None, flags | {"backbone": backbone})
+            settings = gather_settings(None, flags | {"backbone": backbone, "graph": graph})
             return training(title, settings, blocks, data_only=mode == "data")
         number_format = pick_precision(precision, chosen)
         if exported_format(name) and not (variant or backbone or scale or nc):
-            detector = load(name, device=str(chosen), precision=precision)
+            detector = load(name, device=str(chosen), precision=precision, graph=graph)
             return inference(title, detector, imgsz, batch or 1, "fp32")
         model = open_model(name, scale, nc, variant, backbone, blocks)
         if not is_weights(name):
             settle_norms(model.network)
-        detector = Detector(TorchEngine(model, chosen, number_format))
+        detector = Detector(TorchEngine(model, chosen, number_format, graph))
         return inference(title, detector, imgsz, batch or 1, number_format)
 
     with memory_advice(batch or (1 if mode == "infer" else 8)):
         workloads = [workload(name, variant) for name in names for variant in variants or [None]]
-        results = measure(workloads, chosen, runs, warmup, layers)
+        results = measure(workloads, chosen, runs, warmup + CALLS_TO_RECORD * graph, layers)
     return Benchmark(str(chosen), describe(chosen), torch.__version__, mode, results)
 
 

@@ -6,11 +6,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from shuffledet import fast
 from shuffledet.data.batches.letterbox import round_up, to_input
 from shuffledet.engines import SCORING
-from shuffledet.fast import graph, sparse
+from shuffledet.errors import InputError
+from shuffledet.fast import sparse
 from shuffledet.fast.exact import is_ours
 from shuffledet.fast.fuse import fuse
+from shuffledet.fast.graph import CapturedCall, is_watched
 from shuffledet.fast.heads import run_head
 from shuffledet.hardware import PRECISIONS, autocast, current, pick_precision
 from shuffledet.model.heads.detect import last_layers
@@ -23,13 +26,17 @@ from shuffledet.weights.checkpoint import Model
 class TorchEngine:
     iou: float | None = None
 
-    def __init__(self, model: Model, device: torch.device, precision: str | None = SCORING) -> None:
+    def __init__(
+        self, model: Model, device: torch.device, precision: str | None = SCORING, graph: bool = False
+    ) -> None:
+        if graph and device.type != "cuda":
+            raise InputError("--graph records CUDA's kernels, so it needs a CUDA device")
         if precision == SCORING:
             precision = None if model.network.has_vit else "fp32"
         precision = pick_precision(precision, device)
         self.network = for_inference(model.network, device, PRECISIONS[precision])
         self._sparse = device.type == "cpu" and sparse.suits(self.network.head)
-        self._captured = graph.CapturedCall[Dense]() if graph.suits(self.network, device) else None
+        self._captured = CapturedCall[Dense]() if graph and fast.enabled() else None
         self._turn = threading.Lock()  # a graph has one place for its input and one for its result
         self.names, self.imgsz, self.device, self.precision = model.names, model.imgsz, device, precision
         self.photo_side = model.photo_side
@@ -48,7 +55,7 @@ class TorchEngine:
                 return sparse.propose(
                     self.network.head, self.network.features(images), images.shape[2:], confidence
                 )
-        if self._captured and not graph.is_watched(self.network):
+        if self._captured and not is_watched(self.network):
             with self._turn, current(self.device):
                 found = self._captured(self._dense, images).above(confidence)
                 return (

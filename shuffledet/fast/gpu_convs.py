@@ -11,14 +11,16 @@ from torch.nn import functional as F
 
 from shuffledet.fast.exact import is_plain_conv, own_modules
 from shuffledet.fast.streams import recording, side_stream
+from shuffledet.logs import log
 
 
 class GpuConvs:
     """All weights are cast by one kernel, and their gradients are found beside the rest of the backward pass."""
 
-    def __init__(self, network: nn.Module, weights: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, network: nn.Module, weights: Tensor, dtype: torch.dtype, triton: bool) -> None:
         """The network's trained parameters are views of `weights`."""
         self.weights, self.cast = weights, weights.to(dtype)
+        self.fused = _fused_norm(weights.device, dtype) if triton else None
         self.stand_ins: dict[Tensor, Tensor] = {}  # that get a parameter's gradient in its place
         self._in_use: tuple[Tensor, ...] = ()  # by the side stream
         for block in filter(is_plain_conv, list(own_modules(network))):
@@ -44,8 +46,8 @@ class GpuConvs:
             if recording(x.device)
             else F.conv2d(x, weight, None, *geometry)
         )
-        if activate and norm.training and (fused := _fused_norm(x.device, x.dtype)) and fused.suits(x):
-            return fused.norm_and_silu(norm, x)
+        if activate and norm.training and self.fused and self.fused.suits(x):
+            return self.fused.norm_and_silu(norm, x)
         # Unlike the module, this spends no kernel on counting batches.
         statistics = norm.running_mean, norm.running_var
         x = F.batch_norm(x, *statistics, norm.weight, norm.bias, norm.training, norm.momentum, norm.eps)
@@ -84,13 +86,19 @@ class _Convolution(torch.autograd.Function):
 
 @cache
 def _fused_norm(device: torch.device, dtype: torch.dtype) -> Any:
-    """Triton's kernels, if they run here. They need Triton, a C compiler and a card that it supports."""
+    """Triton's kernels, if they run here and give PyTorch's result. They need Triton, a C compiler and a card that
+    it supports."""
     try:
         from shuffledet.fast import gpu_norm
 
+        x = torch.arange(2 * 40 * 300, device=device).sin().view(2, 40, 20, 15).to(dtype).requires_grad_()
+        norm = nn.BatchNorm2d(40, device=device)
         with torch.enable_grad():
-            x = torch.ones(2, 8, 2, 2, device=device, dtype=dtype, requires_grad=True)
-            torch.autograd.grad(gpu_norm.norm_and_silu(nn.BatchNorm2d(8, device=device), x).sum(), x)
-    except Exception:  # each of those fails in a way of its own
+            ours, plain = (
+                (y, *torch.autograd.grad(y, x, y)) for y in (gpu_norm.norm_and_silu(norm, x), F.silu(norm(x)))
+            )
+        torch.testing.assert_close(ours, plain, atol=0.05, rtol=0.05)
+    except Exception as error:  # each of those fails in a way of its own
+        log.info(f"Triton's norm cannot be used here ({type(error).__name__}), so PyTorch's is")
         return None
     return gpu_norm

@@ -8,18 +8,11 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from shuffledet import fast
 from shuffledet.data.batches.plan import Plan
 from shuffledet.model.network import Network
 
 T = TypeVar("T")
 _RECORDING = threading.Lock()  # CUDA records one graph at a time in a process
-
-
-def suits(network: Network, device: torch.device) -> bool:
-    """A graph repeats the kernels of one call. A user's module may choose others the next time, and in silence."""
-    built_in = not any(call.block.files for call in network.calls.values())
-    return device.type == "cuda" and built_in and fast.enabled()
 
 
 def is_watched(network: Network) -> bool:

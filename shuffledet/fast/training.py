@@ -15,6 +15,7 @@ from shuffledet.fast.gpu_convs import GpuConvs
 from shuffledet.fast.prototypes import joined_forward
 from shuffledet.fast.transformer import speed_up_transformers
 from shuffledet.fast.trial import succeeds
+from shuffledet.hardware import suits_channels_last
 from shuffledet.model.heads.segment import Prototypes
 
 
@@ -23,10 +24,12 @@ class Shortcuts(NamedTuple):
     stand_ins: Mapping[Tensor, Tensor] = {}  # that get a parameter's gradient in its place
 
 
-def speed_up(network: nn.Module, weights: Tensor, dtype: torch.dtype, compiled: bool) -> Shortcuts:
+def speed_up(
+    network: nn.Module, weights: Tensor, dtype: torch.dtype, compiled: bool, graph: bool = False
+) -> Shortcuts:
     """Change how the network computes, and not what. Its trained parameters are views of `weights`."""
-    if weights.is_cuda and fast.enabled() and not compiled:
-        convs = GpuConvs(network, weights, dtype)
+    if weights.is_cuda and fast.enabled() and suits_channels_last(weights.device) and not compiled:
+        convs = GpuConvs(network, weights, dtype, triton=graph)
         return Shortcuts(convs.step, convs.stand_ins)
     if not (weights.is_cpu and fast.enabled()):
         return Shortcuts()

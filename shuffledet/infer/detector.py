@@ -26,7 +26,7 @@ from shuffledet.engines import Engine, format_module
 from shuffledet.engines.pytorch import TorchEngine
 from shuffledet.errors import InputError, shortened, suggest
 from shuffledet.fast.allocator import keep_freed_memory
-from shuffledet.hardware import pick_device, to_host
+from shuffledet.hardware import memory_advice, pick_device, to_host
 from shuffledet.infer.masks import encode_masks
 from shuffledet.infer.nms import Filter, select
 from shuffledet.infer.prediction import Prediction
@@ -164,7 +164,7 @@ class Detector:
     @keep_freed_memory()
     def detect(self, pictures: Sequence[Picture], keep: Filter) -> list[Detections]:
         """Detections for pictures that share one canvas."""
-        with self._quiet():
+        with self._quiet(), memory_advice():
             proposals = self.engine.propose(self.preprocess(pictures), keep.conf)
             return list(self.postprocess(proposals, pictures, keep))
 
@@ -224,12 +224,16 @@ def load(
     prompt: str | Sequence[str] = (),
     encoder: str | None = None,
     plugin: Sequence[str | Path] = (),
+    graph: bool = False,
 ) -> Detector:
     """Open our weights, an Ultralytics checkpoint or an exported file, ready to predict."""
     blocks, chosen, path = load_plugins(plugin), pick_device(device), locate(weights)
     if not (exported := exported_format(path)):
         model = prompted(load_weights(path, blocks), prompt, encoder)
-        return Detector(TorchEngine(model, chosen, precision))
+        with memory_advice():
+            return Detector(TorchEngine(model, chosen, precision, graph))
+    if graph:
+        raise InputError(f"{weights}: --graph is for weights, and not for an exported file")
     if prompt or encoder:
         raise InputError(f"{weights}: an exported file's classes are fixed; give --prompt to export instead")
     return Detector(format_module(exported).open_engine(path, device, precision))

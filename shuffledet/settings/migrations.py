@@ -11,7 +11,7 @@ _IN_FORMAT_1 = {"warmup_steps": 10, "freeze_norms": False, "skip_ignored": False
 _IN_FORMAT_1 |= {"class_branch": "by-rows", "plugin_rows": "attention"}
 # Runs are compared by their saved settings, so one that lacks these must equal one that leaves them off.
 _OFF_UNLESS_SAVED = {"flipud": 0.0}
-_SPELLED_OUT_IN_FORMAT_1 = {"plugin", "compile", "muon_rows", "grow", "focus", "brightness"}
+_SPELLED_OUT_IN_FORMAT_1 = {"plugin", "compile", "graph", "muon_rows", "grow", "focus", "brightness"}
 
 
 def upgraded(saved: Mapping[str, Any], source: object = "") -> dict[str, Any]:

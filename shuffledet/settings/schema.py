@@ -98,7 +98,7 @@ class Settings(BaseModel):
     cache: Annotated[bool | None, Role.MACHINE] = None
     tensorboard: Annotated[bool, Role.MACHINE] = False
     compile: Annotated[bool, Role.CIRCUMSTANCE] = False
-    graph: Annotated[bool | None, Role.CIRCUMSTANCE] = None
+    graph: Annotated[bool, Role.CIRCUMSTANCE] = False
 
     optimizer: Literal["muon", "adamw"] = "muon"
     accumulate: Count = 1

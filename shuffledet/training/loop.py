@@ -37,6 +37,7 @@ from shuffledet.weights.checkpoint import Model, save_checkpoint
 MAX_FAILURES = 10  # non-finite steps in a row
 NORM_MOMENTUM = 0.1
 SAVE_INTERVAL = 600  # seconds; an epoch that takes longer is also saved on the way
+GPU_SAVE_GAP = 10  # seconds, at least
 
 
 @dataclass
@@ -85,8 +86,7 @@ class Loop:
         reading = imgsz, job.device, settings.workers, settings.cache, settings.pixels
         key = job.dataset.source, state.data, state.teacher, network.has_masks, *reading
         cache = reused("training images", key, lambda: ImageCache(train, *reading))
-        can_record = job.device.type == "cuda" and cache.keep and ranks.count == 1
-        if settings.graph and not can_record:
+        if settings.graph and not (job.device.type == "cuda" and cache.keep and ranks.count == 1):
             raise InputError("graph=true needs one CUDA device, and training images that fit in its memory")
         self.planner = Planner(
             cache, self.batch, settings.seed, network.has_masks, ranks.share, settings.skip_ignored
@@ -97,10 +97,8 @@ class Loop:
             network, settings, state.fresh, ranks, job.teacher.maps if job.teacher else None, box_loss
         )
         self.ema = replace(job.model, network=self.step.ema)
-        is_safe = graph.suits(network, job.device) and not box_loss.own
-        records = can_record and fast.enabled() and (is_safe if settings.graph is None else settings.graph)
-        self._captured = graph.CapturedStep(self.step) if records else None
-        self._compiles, self.planner.steady = settings.compile, bool(records)
+        self._captured = graph.CapturedStep(self.step) if settings.graph and fast.enabled() else None
+        self._compiles, self.planner.steady = settings.compile, settings.graph
         self.schedule = Schedule(settings, steps, canvas_shape(train, imgsz, network.stride), network.stride)
         evaluator = partial(Evaluator, val[ranks.share], imgsz, self.batch, reuse=settings.cache is not False)
         self.evaluator = reused("validation images", (*key, self.batch), evaluator)
@@ -128,7 +126,7 @@ class Loop:
         limit = self.job.settings.time
         pace = Pace(self._origin + seconds(limit), work_before) if limit else None
         # A transformer's weights take too long to write after every epoch, and a GPU's epochs are too short.
-        gap = 60 if self.step.network.has_vit else 0 if self.job.device.type == "cpu" else 10
+        gap = 60 if self.step.network.has_vit else 0 if self.job.device.type == "cpu" else GPU_SAVE_GAP
         with deferred_interrupts(self.ranks) as interrupted:
             while state.step < schedule.steps:
                 self.take_step(state.step, *self.plan_step(state.step))

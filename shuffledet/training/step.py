@@ -6,13 +6,13 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shuffledet.data.batches.augment import Batch, render
 from shuffledet.data.batches.plan import Plan
 from shuffledet.fast.heads import run_head
 from shuffledet.fast.training import copy_all, speed_up
-from shuffledet.hardware import PRECISIONS, autocast
+from shuffledet.hardware import PRECISIONS, autocast, suits_channels_last
 from shuffledet.model.heads.outputs import HeadOutput
 from shuffledet.model.network import Network
 from shuffledet.objective.box_losses import BoxLoss
@@ -22,10 +22,18 @@ from shuffledet.settings.schema import Resolved
 from shuffledet.training.optimizer import FlatLayout, Optimizer
 from shuffledet.training.ranks import ALONE, Ranks
 
+FIRST_LOSS_SCALE = 256.0
+
 
 def _forward(network: Network, images: Tensor) -> tuple[list[Tensor], HeadOutput]:
     maps = network.features(images)
     return maps, run_head(network.head, maps)
+
+
+def _put_channels_first(network: Network) -> None:
+    for module in network.to(memory_format=torch.contiguous_format).modules():  # type: ignore[call-overload]
+        if isinstance(module, nn.Conv2d | nn.BatchNorm2d):
+            module.register_forward_pre_hook(lambda _, inputs: tuple(x.contiguous() for x in inputs))
 
 
 class Step:
@@ -42,6 +50,8 @@ class Step:
         self.network, self.precision, self.ranks = network, settings.precision, ranks
         self.ema = copy.deepcopy(network).eval().requires_grad_(False)
         self.forward = partial(_forward, network)
+        if not suits_channels_last(next(network.parameters()).device):
+            _put_channels_first(network)
         self.optimizer = Optimizer(network, settings, set(fresh))
         weights = self.optimizer.weights
         widths = [
@@ -49,7 +59,9 @@ class Step:
         ]
         distillation = None if teacher_maps is None else Distillation(teacher_maps, widths)
         self.objective = Objective(settings, network.head.strides, ranks.sum, distillation, box_loss)
-        self._shortcuts = speed_up(network, weights, PRECISIONS[self.precision], settings.compile)
+        self._shortcuts = speed_up(
+            network, weights, PRECISIONS[self.precision], settings.compile, settings.graph
+        )
         self.ema_weights = self.optimizer.layout.adopt(self.ema, torch.zeros_like(weights))
 
         state = network.state_dict()
@@ -64,7 +76,7 @@ class Step:
         self.held = torch.zeros_like(weights) if settings.accumulate > 1 else None  # since the last update
         self.failures = weights.new_zeros(())  # non-finite steps in a row
         # Small gradients vanish in fp16, so there the loss is scaled up as far as it can be without overflow.
-        self.loss_scale = weights.new_tensor(256.0 if self.precision == "fp16" else 1.0)
+        self.loss_scale = weights.new_tensor(FIRST_LOSS_SCALE if self.precision == "fp16" else 1.0)
 
     def compile(self) -> None:
         self.forward = partial(torch.compile(_forward), self.network)
@@ -151,4 +163,6 @@ class Step:
                 self.totals[name.removeprefix("total/")].zero_()
         for name, tensor in self.state().items():
             tensor.copy_(state[name])
+        if self.precision == "fp16" and self.loss_scale == 1:  # the run began in another precision
+            self.loss_scale.fill_(FIRST_LOSS_SCALE)
         self.optimizer.rates = self.optimizer.layout.spread(self.optimizer.speeds)

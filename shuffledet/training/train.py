@@ -194,6 +194,9 @@ def _resumed_settings(folder: RunFolder, given: Settings, ranks: Ranks) -> Setti
         changes.setdefault("precision", "auto")
     if "," in saved.device:  # the command names them again, but a call from Python is one process
         changes.setdefault("device", saved.device.partition(",")[0] if ranks.count == 1 else given.device)
+    device = pick_device(changes.get("device", saved.device))
+    if device.type == "cuda" and saved.precision == "bf16":  # `auto` and `0` may mean an older card today
+        changes.setdefault("precision", "auto")
     return saved.model_copy(update=changes)
 
 
