@@ -8,15 +8,18 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from shuffledet import fast
-from shuffledet.fast.exact import own_modules
+from shuffledet.fast.exact import is_ours, own_modules
 from shuffledet.fast.gpu_convs import GpuConvs
 from shuffledet.fast.prototypes import joined_forward
-from shuffledet.fast.transformer import speed_up_transformers
+from shuffledet.fast.transformer import WeightedMean, speed_up_transformers
 from shuffledet.fast.trial import succeeds
+from shuffledet.fast.upsampling import Convolve, fold_upsampling
 from shuffledet.hardware import suits_channels_last
 from shuffledet.model.heads.segment import Prototypes
+from shuffledet.model.network import Network
 
 
 class Shortcuts(NamedTuple):
@@ -34,14 +37,18 @@ def speed_up(
     if not (weights.is_cpu and fast.enabled()):
         return Shortcuts()
     modules = list(own_modules(network))
-    options = []
+    options: list[WeightedMean] = []
+    convolve: Convolve = F.conv2d
     if not compiled and succeeds(import_module, "shuffledet.fast.norm"):  # Numba is slow to import
         from shuffledet.fast import avx2, norm, softmax
 
         norm.fuse_norms(network)
-        if dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX2":
-            avx2.speed_up_convolutions(network)
+        is_avx2 = dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX2"
+        if is_avx2 and avx2.speed_up_convolutions(network):
+            convolve = avx2.convolve
         options = [softmax.weighted_mean]
+    if isinstance(network, Network) and is_ours(network):
+        fold_upsampling(network, convolve)
     speed_up_transformers(network, *options)
     for module in modules:
         if isinstance(module, Prototypes):
