@@ -33,7 +33,8 @@ def real_noise(folders: list[Path]) -> np.ndarray:
     for folder in folders:
         groups = gather([folder]).groups
         kind = scored_kind([group.runs[0].final for group in groups])
-        scores = np.array([[run.final[kind]["map"] for run in group.runs] for group in groups])
+        seeds = min(len(group.runs) for group in groups)
+        scores = np.array([[run.final[kind]["map"] for run in group.runs[:seeds]] for group in groups])
         residuals = scores - scores.mean(axis=1, keepdims=True)
         noise += [*(residuals / residuals.std()).ravel()]
         correlation = np.mean([np.corrcoef(a, b)[0, 1] for a, b in combinations(scores, 2)])
