@@ -1,4 +1,5 @@
 import pickle
+import threading
 
 import pytest
 
@@ -95,3 +96,12 @@ def test_atomic_write_keeps_the_old_file_until_the_new_one_is_whole(file):
 
 def test_csv_text_defuses_formulas_but_not_numbers():
     assert [csv_text(value) for value in ("=1+1", "@a", "cat", -1.5)] == ["'=1+1", "'@a", "cat", "-1.5"]
+
+
+def test_a_write_outlasts_a_brief_reader(tmp_path):
+    """On Windows, an open file cannot be replaced."""
+    (path := tmp_path / "a.txt").write_text("old")
+    with path.open() as reader, atomic_write(path) as temporary:
+        temporary.write_text("new")
+        threading.Timer(0.3, reader.close).start()
+    assert path.read_text() == "new"
