@@ -132,10 +132,9 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
 
 
 def test_a_renamed_copy_in_val_is_reported_as_a_pair(data):
-    write(data.parent / "val/images/c.jpg", (data.parent / "train/images/a.jpg").read_bytes())
-    assert f"c.jpg: this val picture is also in train, as {data.parent}/train/images/a.jpg" in said(
-        load_dataset(data)
-    )
+    original = data.parent / "train/images/a.jpg"
+    write(data.parent / "val/images/c.jpg", original.read_bytes())
+    assert f"c.jpg: this val picture is also in train, as {original}" in said(load_dataset(data))
 
 
 def test_so_is_a_resized_copy(tmp_path):

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -144,8 +145,11 @@ def test_images_then_split_under_a_parent_that_is_also_called_images(tmp_path):
 
 def test_linked_folders_are_followed_once(data, tmp_path):
     (data.parent / "train/images").rename(tmp_path / "elsewhere")
-    (data.parent / "train/images").symlink_to(tmp_path / "elsewhere")
-    (tmp_path / "elsewhere/loop").symlink_to(tmp_path / "elsewhere")
+    for link in (data.parent / "train/images", tmp_path / "elsewhere/loop"):
+        with suppress(OSError):
+            link.symlink_to(tmp_path / "elsewhere", target_is_directory=True)
+        if not link.is_symlink():
+            pytest.skip("Wine makes no symbolic links, and Windows makes them only in developer mode")
     assert scenes_of(load_dataset(data)) == SCENES
 
 
