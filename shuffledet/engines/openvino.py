@@ -42,7 +42,9 @@ def _openvino() -> Any:
 @cache
 def _core() -> Any:
     """Only ever one. Each swaps the thread's signal stack, so two that end out of order make Ctrl-C a crash."""
-    return _openvino().Core()
+    core = _openvino().Core()
+    core.set_property({"ENABLE_MMAP": False})  # Windows can neither delete nor replace a mapped file
+    return core
 
 
 def write(model: Model, path: Path, options: Options) -> None:
