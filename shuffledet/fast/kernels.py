@@ -22,7 +22,8 @@ LINE = 384  # values, at least
 # NaN and infinity must come through, so of fast math's liberties only the fused multiply-add is taken.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
 # A thread's loop counts no references to its arrays, or the threads would all write to one counter at every line.
-compiled, threaded = njit(**_OPTIONS), njit(_nrt=False, **_OPTIONS)
+UNCOUNTED: dict[str, Any] = {"_nrt": False}
+compiled, threaded = njit(**_OPTIONS), njit(**_OPTIONS, **UNCOUNTED)
 
 
 def kept_on_disk(kernel: Any) -> Any:

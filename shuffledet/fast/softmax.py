@@ -8,7 +8,7 @@ from numba import njit
 from numpy import float32, int32, ndarray
 from torch import Tensor
 
-from shuffledet.fast.kernels import compiled, kept_on_disk, narrow, widen
+from shuffledet.fast.kernels import UNCOUNTED, compiled, kept_on_disk, narrow, widen
 from shuffledet.fast.threads import share_out
 from shuffledet.fast.transformer import plain_weighted_mean
 from shuffledet.fast.trial import succeeds
@@ -33,7 +33,7 @@ def _exponentiate(logits: ndarray, totals: ndarray) -> None:
     share_out(_exponentiate_row, len(logits), (logits, totals))
 
 
-@njit(_nrt=False, error_model="numpy", fastmath=True)
+@njit(error_model="numpy", fastmath=True, **UNCOUNTED)
 def _exponentiate_row(number: int, _: int, logits: ndarray, totals: ndarray) -> None:
     row, highest, total = logits[number], int32(-(2**31)), float32(0)
     for i in range(len(row)):  # with a negative number's other bits flipped, floats sort as integers do

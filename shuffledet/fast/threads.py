@@ -23,8 +23,7 @@ _LIBRARY = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / _FILE))
 binding.add_symbol(_NAME, ctypes.cast(_LIBRARY[_NAME], ctypes.c_void_p).value)
 
 
-@intrinsic
-def share_out(_: Any, loop: Any, count: Any, arguments: Any) -> tuple[Any, Callable[..., None]]:
+def _share_out(_: Any, loop: Any, count: Any, arguments: Any) -> tuple[Any, Callable[..., None]]:
     """In compiled code, call `loop(index, count, *arguments)` for every index below `count`, and wait for them.
 
     An error in `loop` would be lost, so it must raise none."""
@@ -40,6 +39,9 @@ def share_out(_: Any, loop: Any, count: Any, arguments: Any) -> tuple[Any, Calla
         builder.call(cgutils.get_or_insert_function(builder.module, kind, _NAME), given)
 
     return types.none(loop, types.int64, arguments), generate
+
+
+share_out: Any = intrinsic(_share_out)  # callers leave out the first argument, which Numba's stubs miss
 
 
 def _task(context: Any, module: Any, compiled: Any, pointer: Any) -> Any:
