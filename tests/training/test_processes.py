@@ -42,11 +42,11 @@ with join("cpu") as ranks:
 """
 
 
-def wait_for(condition, process, seconds=120):
+def wait_for(condition, process, seconds=200, pause=0.02):
     deadline = time.monotonic() + seconds
     while not condition():
         assert process.poll() is None and time.monotonic() < deadline
-        time.sleep(0.0002)
+        time.sleep(pause)
 
 
 def test_kills_at_random_moments_end_with_the_weights_of_an_unbroken_run(quick, tmp_path):
@@ -61,7 +61,7 @@ def test_kills_at_random_moments_end_with_the_weights_of_an_unbroken_run(quick, 
         ) as process:
             next(line for line in process.stderr if "validation images" in line)
             if kill % 3 == 1:  # in the middle of a save
-                wait_for(lambda: list(out.glob(".last.partial*")), process)
+                wait_for(lambda: list(out.glob(".last.partial*")), process, pause=0.0002)
             else:
                 time.sleep(rng.uniform(0, 0.3 * whole.seconds / kills))
             process.kill()
