@@ -51,7 +51,14 @@ def test_the_gpu_finds_the_cpus_gradient(gpu, quick, toy_seg):
 
 @pytest.mark.parametrize("setting", [{}, {"accumulate": 2}, {"teacher": True}])
 def test_the_captured_step_follows_the_eager_one(trained, gpu, quick, toy_seg, setting):
-    quick |= {"model": toy_seg, "device": "cuda", "precision": "fp32", "epochs": 10, "lr": 0.001} | setting
+    quick |= {
+        "model": toy_seg,
+        "device": "cuda",
+        "precision": "fp32",
+        "epochs": 10,
+        "lr": 0.001,
+        "batch": 2,
+    } | setting
     quick |= {"teacher": trained.best} if "teacher" in setting else {}
     loops = toys.loop(quick), toys.loop(quick | {"graph": True})
     eager, captured = (take_steps(loop, 16) for loop in loops)

@@ -199,6 +199,7 @@ def test_every_open_setting_of_the_recipe_is_resolved(quick):
         "wordings",
         "scale",
         "nc",
+        "classes",
         "cache",
     }
     assert (

@@ -81,6 +81,7 @@ def quantise(path: Path, batches: Iterable[Tensor], in_place_of_floats: bool) ->
     has = torch.cpu.get_capabilities()
     overflows = bool(has.get("avx2")) and not (has.get("avx_vnni") or has.get("avx512_vnni"))
     feeds = ({"images": batch.contiguous().numpy()} for batch in batches)
+    disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)  # it advises on the root logger
     try:
         quantization.quantize_static(
@@ -95,7 +96,7 @@ def quantise(path: Path, batches: Iterable[Tensor], in_place_of_floats: bool) ->
             extra_options={"OpTypesToExcludeOutputQuantization": [] if in_place_of_floats else ["Conv"]},
         )
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(disabled)
 
 
 def _last_convolutions(graph: Any) -> list[str]:

@@ -95,7 +95,7 @@ def test_old_runs_are_compared_with_new_ones(saved, expected):
     old = [saved / "study/runs" / arm / "seed-0" for arm in ("baseline", "shuffle-1")]
     new = [shuffledet.train(cfg=run / "config.yaml", seed=1, out=saved / run.parent.name).out for run in old]
     baseline, variant = shuffledet.compare([*old, *new], out=saved / "report").variants
-    assert (baseline.seeds, variant.seeds, variant.paired) == ([0, 1], [0, 1], True)
+    assert (baseline.seeds, variant.seeds, variant.paired) == ([0, 1], [0, 1], False)
     assert variant.name == "shuffle@1"
     assert_allclose(losses(new[0]), expected["study"]["baseline/seed-1"], rtol=LOSS_TOLERANCE)
 
@@ -105,6 +105,7 @@ def test_a_half_done_study_continues_and_extends_with_its_own_split_and_recipe(s
     done = {file: file.read_bytes() for file in study.glob("runs/*/seed-0/*.*")}
     continued = shuffledet.ablate(resume=study)
     assert [variant.seeds for variant in continued.variants] == [[0, 1]] * 2
+    assert continued.variants[1].paired
 
     extended = shuffledet.ablate(resume=study, seeds=3, attention=["se@p3"])
     assert [variant.name for variant in extended.variants] == ["baseline", "shuffle@1", "se@p3"]

@@ -3,11 +3,13 @@
 import csv
 import re
 import sys
+from functools import partial
 
 import pytest
 
 import shuffledet
 from shuffledet import InputError
+from shuffledet.logs import log
 from tests import toys
 
 
@@ -16,7 +18,9 @@ def stop_after_an_epoch(now):
         raise RuntimeError("the \x1b[2Jend\nof it")
 
 
-def test_the_log_has_notes_epochs_and_the_error_and_goes_on_after_a_resume(quick, caplog):
+def test_the_log_has_notes_epochs_and_the_error_and_goes_on_after_a_resume(quick, caplog, request):
+    request.addfinalizer(partial(log.setLevel, log.level))
+    log.setLevel("WARNING")  # importing the command line lowers it
     with pytest.raises(RuntimeError):
         toys.run(quick, on_progress=stop_after_an_epoch)
     shuffledet.train(resume=quick["out"])

@@ -63,7 +63,7 @@ def test_the_step_never_reads_the_device(quick, toy_seg):
     """On the meta device, `.item()`, `nonzero` and boolean indexing all raise."""
     loop = toys.loop(quick | {"model": toy_seg, "attention": "shuffle", "precision": "fp32"})
     plan, shape = loop.plan_step(0)
-    step = Step(copy.deepcopy(loop.step.network).to("meta"), loop.job.settings)
+    step = Step(loop.step.ema.train().requires_grad_().to("meta"), loop.job.settings)
     step(Plan(*(field.to("meta") for field in plan)), shape, *torch.zeros(2, device="meta"))
     assert step.totals["mask_loss"].is_meta and step.optimizer.weights.is_meta
 
