@@ -9,8 +9,8 @@ FORMAT = 2  # of saved settings
 # What a run of format 1 did, where a setting now decides.
 _IN_FORMAT_1 = {"warmup_steps": 10, "freeze_norms": False, "skip_ignored": False, "pixels": "min-max"}
 _IN_FORMAT_1 |= {"class_branch": "by-rows", "plugin_rows": "attention"}
-# Runs are compared by their saved settings, so one that lacks these must equal one that leaves them off.
-_OFF_UNLESS_SAVED = {"flipud": 0.0}
+# Runs are compared by their saved settings, so one that lacks these must equal one that has their defaults.
+_OFF_UNLESS_SAVED = {"flipud": 0.0, "box_loss": "ciou", "teacher_gain": 8.0}
 _SPELLED_OUT_IN_FORMAT_1 = {"plugin", "compile", "graph", "muon_rows", "grow", "focus", "brightness"}
 
 

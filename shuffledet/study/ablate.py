@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from shuffledet import __version__
@@ -20,9 +21,9 @@ from shuffledet.settings.schema import make_settings
 from shuffledet.study.agenda import REPORT_SECONDS, Agenda, Part, StudyProgress, wanted_tasks
 from shuffledet.study.analysis import Comparison, Comparisons
 from shuffledet.study.compare import compare
-from shuffledet.study.folder import StudyFolder, dataset_name, free_name
+from shuffledet.study.folder import Study, StudyFolder, dataset_name, free_name
 from shuffledet.study.plan import Plan, make_plan
-from shuffledet.study.request import DEFAULT_SEEDS, Request, read_request
+from shuffledet.study.request import DEFAULT_CAP, DEFAULT_SEEDS, Options, Request, read_request
 from shuffledet.study.reuse import copy_runs, reusable_runs
 from shuffledet.study.workers import default_jobs, train_all
 from shuffledet.training.folder import locked, resume_advice
@@ -93,7 +94,7 @@ def _open(
     places = _places(request, folder)
     before = [place.read() for place, _ in places]
     with only_from("INFO"), reusing():
-        plans = [_plan(own, place, len(places), deadline) for place, own in places]
+        plans = _plans(places, deadline)
     if len({plan.study.data for plan in plans}) < len(plans):
         raise InputError("--data: the same dataset is given twice")
     source = request.options.reuse
@@ -150,17 +151,35 @@ def _places(request: Request, folder: StudyFolder) -> list[tuple[StudyFolder, Re
     ]
 
 
-def _plan(request: Request, folder: StudyFolder, datasets: int, deadline: float) -> Plan:
-    """With a --time and no --epochs, a new study's runs are shortened until its seeds fit."""
-    plan = make_plan(request, folder, datasets)
-    if not request.seconds or "epochs" in request.settings or folder.plan.is_file():
-        return plan
-    study, baseline = plan.study, plan.study.arms[0].settings
-    runs = (DEFAULT_SEEDS if study.auto else len(study.seeds)) * len(study.arms) * datasets
-    each = TRAINING_SHARE * (deadline - time.monotonic() - REPORT_SECONDS * datasets) / runs
-    job = prepare(make_settings(baseline), load_plugins(baseline["plugin"]), request.drawn)
-    epochs = min(epochs_within(each, job, ALONE), baseline["epochs"])
-    return make_plan(replace(request, settings=request.settings | {"epochs": epochs}), folder, datasets)
+def _plans(places: Sequence[tuple[StudyFolder, Request]], deadline: float) -> list[Plan]:
+    plans = [make_plan(request, place, len(places)) for place, request in places]
+    (first, request), studies = places[0], [plan.study for plan in plans]
+    if not request.seconds or first.plan.is_file():
+        return plans
+    epochs, options = _within(deadline - time.monotonic() - REPORT_SECONDS * len(places), request, studies)
+    return [
+        make_plan(replace(own, settings=own.settings | epochs, options=options), place, len(places))
+        for place, own in places
+    ]
+
+
+def _within(seconds: float, request: Request, studies: Sequence[Study]) -> tuple[dict[str, int], Options]:
+    """The epochs, unless they were given, and the cap of `auto`, with which a new study fits its --time. A cap that
+    is never reached would keep most of the error rate for looks that never come."""
+    study, baselines, options = studies[0], [one.arms[0].settings for one in studies], request.options
+    jobs = (prepare(make_settings(own), load_plugins(own["plugin"]), request.drawn) for own in baselines)
+    epoch_seconds = np.array([3600 / epochs_within(3600, job, ALONE) for job in jobs]) * len(study.arms)
+    lengths, shortened = np.array([own["epochs"] for own in baselines]), {}
+    seeds = TRAINING_SHARE * seconds / max(epoch_seconds @ lengths, 1e-9)
+    if (
+        seeds < (wanted := DEFAULT_SEEDS if study.auto else len(study.seeds))
+        and "epochs" not in request.settings
+    ):
+        epochs = TRAINING_SHARE * seconds / wanted / epoch_seconds.sum()
+        shortened = {"epochs": int(np.clip(epochs, 1, lengths.min()))}
+    if study.auto and not options.max_seeds:
+        options = replace(options, max_seeds=int(np.clip(seeds, DEFAULT_SEEDS, DEFAULT_CAP)))
+    return shortened, options
 
 
 def _announce(parts: Sequence[Part], tasks: int, folder: StudyFolder) -> None:

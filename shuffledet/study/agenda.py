@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from shuffledet.data.splits.saved import SavedSplit
+from shuffledet.files import read_json
 from shuffledet.study.folder import Study, StudyFolder, dataset_name
 from shuffledet.study.scoring import Scorer
 from shuffledet.study.sequential import FIRST_LOOK
@@ -74,6 +75,10 @@ class Agenda:
         self._seed = (
             parts[0].study.seeds[0] + FIRST_LOOK - 1
         )  # the last that may begin without asking the clock
+        runs = (
+            part.folder.run(arm, s) for part in parts for arm in part.study.arms for s in part.study.seeds
+        )
+        self._earlier = [read_json(run.result)["best"]["seconds"] for run in runs if run.result.exists()]
         self._refresh()
 
     def take(self) -> Task | None:
@@ -123,4 +128,4 @@ class Agenda:
     def _each(self) -> float:
         """The seconds of a whole run."""
         heard = [time.monotonic() - since + now.seconds_left for since, now in self._running.values() if now]
-        return fmean(self._seconds or heard or [0.0])
+        return fmean(self._seconds or self._earlier or heard or [0.0])

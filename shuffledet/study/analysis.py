@@ -167,12 +167,11 @@ def analyse(evidence: Evidence, margin: float, metric: Metric, device: torch.dev
 def _design(evidence: Evidence, margin: float) -> Design:
     studies = evidence.studies
     count = len(comparisons([group.steps for group in evidence.groups]))
-    caps = [len(study.seeds) for study in studies if study.auto]
     return Design(
         margin,
         max([count, *(study.design.comparisons for study in studies)]),
         paired=bool(studies) and all(study.paired for study in studies),
-        cap=max(*caps, *(len(group.runs) for group in evidence.groups)) if caps else None,
+        cap=studies[0].design.cap if studies and evidence.sources == 1 else None,
     )
 
 
@@ -232,6 +231,11 @@ def _rising(baseline: Group, kind: str) -> list[str]:
 def _cautions(evidence: Evidence, results: Sequence[ArmResult], margin: float, metric: str) -> list[str]:
     """What a reader must know before trusting the verdicts."""
     notes = []
+    if evidence.sources > 1 and any(study.auto for study in evidence.studies):
+        notes.append(
+            "A study that stopped because of its scores is joined with other runs here. These intervals do not allow "
+            "for that, so judge fresh seeds by themselves too."
+        )
     for study in evidence.studies:
         for before in study.earlier:
             now = dict(study.stage(before.finished_seeds))

@@ -1,6 +1,7 @@
 """`compare`: the verdicts and the report, from runs that have finished."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -47,7 +48,10 @@ def compare(
             f"{paths[0]} has several datasets; give --data with the folder of one, such as {parts[0].path}"
         )
     home = user_path(out or paths[0])
-    whole = Comparisons([report([part.path], home / part.path.name) for part in parts], home)
+    results = [report([part.path], home / part.path.name) for part in parts]
+    if len({result.dataset for result in results}) < len(results):  # their folders' names always differ
+        results = [replace(result, dataset=result.out.name) for result in results]
+    whole = Comparisons(results, home)
     write_overview(whole, [study for part in parts if (study := part.read())])
     return whole
 

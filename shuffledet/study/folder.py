@@ -19,6 +19,7 @@ from shuffledet.training.folder import RunFolder
 Metric = Literal["precision", "recall", "map50", "map", "map_small"]
 Split = Literal["val", "test"]
 Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9-]*$")]
+_WINDOWS_DEVICE = re.compile(r"con|prn|aux|nul|(com|lpt)\d")
 Saved = TypeVar("Saved", bound=BaseModel)
 
 
@@ -161,7 +162,7 @@ def free_name(name: str, taken: Container[str]) -> str:
     """For the folder of an arm or a dataset."""
     stem = "-".join(re.findall(r"[a-z0-9]+", name.lower()))[:60] or "variant"
     names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
-    return next(name for name in names if name not in taken)
+    return next(name for name in names if name not in taken and not _WINDOWS_DEVICE.fullmatch(name))
 
 
 def dataset_name(data: str) -> str:

@@ -99,7 +99,7 @@ class Group:
 
     def changes(self, other: "Group") -> dict[str, Any]:
         """Its settings that differ from the other's."""
-        own = without(self.settings, keys(Role.COMMON))
+        own = without(self.settings, keys(Role.COMMON) | {"plugin_rows"})  # its effect shows in the network
         return {key: value for key, value in own.items() if value != other.settings.get(key)}
 
 
@@ -108,6 +108,7 @@ class Evidence:
     groups: list[Group] = field(default_factory=list)  # the baseline first
     studies: list[Study] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    sources: int = 0  # studies and loose runs
 
 
 def find_groups(path: Path, evidence: Evidence, blocks: Blocks, scorer: Scorer) -> list[Group]:
@@ -175,6 +176,7 @@ def _places(path: Path, depth: int = 0) -> Iterator[Path]:
 
 def _read(path: Path, evidence: Evidence, blocks: Blocks, scorer: Scorer) -> list[Group]:
     folder = StudyFolder(path)
+    evidence.sources += 1
     if study := folder.read():
         seeds, wanted = standing(study, folder, replace(scorer, split=study.split))
         if wanted and not study.auto:

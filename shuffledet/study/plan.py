@@ -114,6 +114,8 @@ def _check_scorable(job: Job, metric: str, split: str) -> None:
         job.dataset if split == "val" else with_classes(load_dataset(data, [split]), job.settings.classes)
     )
     samples = dataset.splits[split]
+    if all(sample.ignored.all() for sample in samples):
+        raise InputError(f"--split {split}: the {split} images of {data} have no labelled object to score")
     largest = AREA_RANGES[SMALL, 1]
     if metric == "map_small" and not any((s.areas[~s.ignored] <= largest).any() for s in samples):
         raise InputError(f"--metric map_small: no object in the {split} split of {data} is under 32 × 32 px")

@@ -19,6 +19,7 @@ def reusable_runs(source: str, study: Study) -> tuple[list[Run], list[str]]:
     runs = [
         run
         for group in groups
+        if group.identity["starting weights"] or not group.start  # weights that have gone could be any
         for run in group.runs
         if experiment(group.identity, baseline.settings | run.settings)
         == experiment(baseline.identity, baseline.settings)

@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from shuffledet.data.dataset import load_dataset
+from shuffledet.data.splits.saved import saved_with
 from shuffledet.errors import InputError
 from shuffledet.files import read_json, read_yaml, write_text
 from shuffledet.infer.val import val
 from shuffledet.logs import only_from
+from shuffledet.settings.config import read_config
+from shuffledet.settings.schema import make_settings
 from shuffledet.study.folder import Split
 from shuffledet.training.folder import RunFolder
-from shuffledet.training.prepare import fingerprint
+from shuffledet.training.prepare import fingerprint, read_data
 
 
 @dataclass
@@ -25,6 +28,7 @@ class Scorer:
     device: str = "auto"
     plugin: Sequence[str | Path] = ()
     _results: dict[tuple[Path, Split], Any] = field(default_factory=dict)
+    _checked: set[str] = field(default_factory=set)
     _digests: dict[str, str] = field(default_factory=dict)
 
     def result(self, run: RunFolder) -> Any:
@@ -39,6 +43,9 @@ class Scorer:
 
     def _tested(self, run: RunFolder, trained_on: str) -> Any:
         file, data = run.path / "test.json", self.data or read_yaml(run.config)["data"]
+        if self.data and trained_on not in self._checked:
+            self._check_moved(run, trained_on)
+            self._checked.add(trained_on)
         kept = read_json(file) if file.is_file() else None
         try:
             digest = f"{trained_on}+{self._digest(data)}"
@@ -52,6 +59,17 @@ class Scorer:
             (scores.mask or scores.box).matches.save(self.matches(run))
             write_text(file, json.dumps(kept := {"data": digest, "final": scores.to_json()}, indent=1))
         return kept
+
+    def _check_moved(self, run: RunFolder, trained_on: str) -> None:
+        """`data` may say where the run's dataset is now, but may not be another."""
+        settings = make_settings(read_config(run.config))
+        if self.data != settings.data:
+            masks, there = (
+                "mask" in read_json(run.result)["final"],
+                settings.model_copy(update={"data": self.data}),
+            )
+            if fingerprint(read_data(there, masks, saved_with(run.path))) != trained_on:
+                raise InputError(f"{self.data}: this is not the dataset that {run.path} was trained on")
 
     def _digest(self, data: str) -> str:
         if data not in self._digests:

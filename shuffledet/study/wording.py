@@ -79,8 +79,9 @@ def finding(one: ArmResult, comparison: Comparison) -> str:
     if one.interval is None:
         return f"{opening}, but too few runs cannot show their own noise. Train more seeds."
     if one.verdict == "inconclusive":
+        counting = "in a study with a fixed number" if comparison.max_seeds else "in all"
         reason = f"includes 0 and reaches past {margin}. " + (
-            f"About {one.seeds_needed} seeds in all would probably decide"
+            f"About {one.seeds_needed} seeds {counting} would probably decide"
             if one.seeds_needed
             else f"Even {MOST_SEEDS_ADVISED:,} seeds might not decide"
         )

@@ -98,18 +98,19 @@ def _side_by_side(source: Source, jobs: int) -> None:
                     source.finish(busy.pop(worker))
     finally:
         for worker in workers:
-            worker.process.terminate()  # a run saves its step, as it does on Ctrl-C
+            worker.process.terminate()  # a run saves its step; on Windows it keeps its last checkpoint
         for worker in workers:
             worker.close()
 
 
 class _Worker:
     def __init__(self, threads: int, messages: "queue.Queue[tuple[_Worker, object]]") -> None:
+        limits = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
         self.process: Any = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(sys.path)},
+            env=os.environ | limits | {"PYTHONPATH": os.pathsep.join(sys.path)},
             start_new_session=True,  # or it would hear Ctrl-C twice, from the terminal and from us
         )
         self._listener = threading.Thread(target=self._listen, args=[messages], daemon=True)

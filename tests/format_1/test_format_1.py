@@ -109,6 +109,7 @@ def test_a_half_done_study_continues_and_extends_with_its_own_split_and_recipe(s
 
     extended = shuffledet.ablate(resume=study, seeds=3, attention=["se@p3"])
     assert [variant.name for variant in extended.variants] == ["baseline", "shuffle@1", "se@p3"]
+    assert extended.variants[2].changes == {"attention": "se@p3"}
     assert all(file.read_bytes() == content for file, content in done.items())
     for name, rows in expected["study"].items():
         assert_allclose(losses(study / "runs" / name), rows, rtol=LOSS_TOLERANCE, err_msg=name)

@@ -65,13 +65,23 @@ def test_no_seed_begins_that_would_pass_the_time(scripted, no_report, flags, tmp
     _, trained = scripted
     began = time.monotonic()
     monkeypatch.setattr(agenda, "time", type("Clock", (), {"monotonic": lambda: began + 100 * len(trained)}))
-    result = shuffledet.ablate(**flags | {"seeds": "auto"}, time="1000s", out=tmp_path)
+    result = shuffledet.ablate(**flags | {"seeds": "auto"}, max_seeds=9, time="1000s", out=tmp_path)
     assert len(trained) == 8 and "is undecided" in result.notes[0]
 
+    shuffledet.ablate(
+        resume=tmp_path, time="1s", device="cpu"
+    )  # the finished runs tell that no seed would fit
+    assert len(list(tmp_path.glob("runs/*/seed-*"))) == 8
 
-def test_a_time_alone_shortens_the_runs(scripted, no_report, flags, tmp_path):
-    shuffledet.ablate(**flags | {"epochs": None}, time="17s", out=tmp_path)
-    assert {arm.settings["epochs"] for arm in StudyFolder(tmp_path).read().arms} <= set(range(1, 100))
+
+@pytest.mark.parametrize(("given", "epochs", "cap"), [({"epochs": None}, 7, 5), ({"epochs": 3}, 3, 12)])
+def test_a_time_sizes_the_runs_and_the_cap(
+    scripted, no_report, flags, tmp_path, monkeypatch, given, epochs, cap
+):
+    monkeypatch.setattr("shuffledet.study.ablate.epochs_within", lambda seconds, *_: seconds / 100)
+    shuffledet.ablate(**flags | given | {"seeds": "auto"}, time="3h", out=tmp_path)
+    study = StudyFolder(tmp_path).read()
+    assert ({arm.settings["epochs"] for arm in study.arms}, len(study.seeds)) == ({epochs}, cap)
 
 
 def test_steps_add_up_and_are_judged_twice(scripted, flags, tmp_path):
@@ -126,6 +136,8 @@ def test_two_datasets_share_one_table_and_the_test_split_is_scored(flags, tmp_pa
     assert [row["dataset"] for row in rows] == ["one", "one", "two", "two"]
     assert 'href="two/report.html"' in result.report.read_text(encoding="utf-8")
     assert read_request(result.out / "study.yaml", {}).datasets == list(map(str, data))
+    with pytest.raises(InputError, match="not the dataset that"):
+        shuffledet.compare(result.out / "two", data=data[0])
     with pytest.raises(InputError, match="has 2 datasets"):
         shuffledet.ablate(resume=result.out, data=data[0])
 
