@@ -1,3 +1,4 @@
+import sys
 from itertools import combinations
 from xml.etree import ElementTree
 
@@ -26,9 +27,10 @@ def test_every_layer_and_link_is_drawn_and_attention_is_marked(tmp_path):
 
 
 def test_a_name_stays_text_and_a_model_may_have_no_neck(tmp_path):
-    shuffledet.summary(write_model(tmp_path, name="<b>&\x07.yaml"), diagram=tmp_path / "net.svg")
+    name = "&amp;" if sys.platform == "win32" else "<b>&\x07"  # Windows has no file with those signs
+    shuffledet.summary(write_model(tmp_path, name=f"{name}.yaml"), diagram=tmp_path / "net.svg")
     words = [text.text for text in ElementTree.parse(tmp_path / "net.svg").findall("{*}text")]
-    assert words[0] == "<b>&"
+    assert words[0] == name.removesuffix("\x07")
     assert "Neck" not in words
 
 

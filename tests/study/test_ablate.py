@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -87,26 +85,7 @@ def test_two_studies_cannot_share_a_folder(copy):
 def test_two_ranks_write_the_report_that_one_process_would(finished, flags, tmp_path):
     files = {key: str(flags[key]) for key in ("model", "data")}
     (tmp_path / "cfg.yaml").write_text(yaml.safe_dump(flags | files))
-    torchrun = [
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-    ]
-    command = [
-        *torchrun,
-        "--local-addr=127.0.0.1",
-        "-m",
-        "--",
-        "shuffledet",
-        "ablate",
-        "--cfg",
-        "cfg.yaml",
-        "--json",
-    ]
-    done = subprocess.run(
-        [sys.executable, "-m", *command], cwd=tmp_path, capture_output=True, text=True, timeout=300
-    )
+    done = toys.command("ablate", "--cfg", "cfg.yaml", "--device", "cpu,cpu", "--json", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     printed = json.loads(done.stdout)
     assert results(printed["variants"]) == results(finished.to_json()["variants"])
