@@ -204,7 +204,7 @@ def test_every_open_setting_of_the_recipe_is_resolved(quick):
     }
     assert (
         keys(Role.MACHINE)
-        == {"data", "out", "plugin", "device", "workers", "cache"}
+        == {"data", "out", "plugin", "device", "workers", "cache", "tensorboard"}
         < Settings.model_fields.keys()
     )
 
