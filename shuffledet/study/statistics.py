@@ -14,6 +14,7 @@ from shuffledet.study.sequential import look_rates
 
 ERROR_RATE = 0.05  # the chance that a study with no true effect calls any variant better or worse
 POWER = 0.8  # the chance of a verdict that the advised number of seeds aims at
+SPENT = 0.85  # of it, by looks: their rates are exact for a known spread, and too kind to an estimated one
 MOST_SEEDS_ADVISED = 1000
 RESAMPLES = 300
 
@@ -59,7 +60,7 @@ class Design:
         """With a `cap`, the first look that decides is final, and later seeds do not count."""
         if not self.cap:
             return self._look(baseline, variant, 1 - self.confidence)
-        rates = look_rates(1 - self.confidence, self.cap)
+        rates = look_rates(SPENT * (1 - self.confidence), self.cap)
         for seeds in range(1, min(len(baseline), len(variant)) + 1):
             difference = self._look(baseline[:seeds], variant[:seeds], rates.get(seeds))
             if difference.verdict != "inconclusive":

@@ -8,7 +8,7 @@ from shuffledet.study.analysis import UNTRAINED, ArmResult, Comparison
 from shuffledet.study.identity import starting_weights
 from shuffledet.study.request import setting_text
 from shuffledet.study.sequential import FIRST_LOOK, SPENDING_POWER
-from shuffledet.study.statistics import MOST_SEEDS_ADVISED, RESAMPLES, Difference, Interval
+from shuffledet.study.statistics import MOST_SEEDS_ADVISED, RESAMPLES, SPENT, Difference, Interval
 
 METRIC_NAMES = {
     "precision": "precision",
@@ -192,7 +192,7 @@ def method(comparison: Comparison, settings: Mapping[str, Any]) -> str:
         recipe(settings),
         f"The baseline and each variant were trained with {seed_count(comparison)}.",
         f"From {FIRST_LOOK} seeds on, one was added at a time until a variant was decided or had "
-        f"{comparison.max_seeds}, and the error rate was spent over these looks by the Lan-DeMets method, as the "
+        f"{comparison.max_seeds}, and {SPENT:.0%} of the error rate was spent over these looks by the Lan-DeMets method, as the "
         f"share of the seeds to the power {SPENDING_POWER}." * bool(comparison.max_seeds),
         "Runs with the same seed share their starting weights, data order and augmentation, as far as their "
         "networks and settings agree." * shared,
