@@ -1,6 +1,6 @@
 """Runs an hour in a study, side by side and one at a time. Times are of whole commands, with their reports.
 
-python benchmarks/jobs.py DATA [--imgsz 160] [--epochs 6] [--seeds 3]
+python benchmarks/jobs.py DATA [--imgsz 160] [--epochs 8] [--seeds 4]
 """
 
 import argparse
@@ -13,8 +13,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=lambda path: Path(path).resolve())
     parser.add_argument("--imgsz", type=int, default=160)
-    parser.add_argument("--epochs", type=int, default=6)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--seeds", type=int, default=4)
     flags = vars(parser.parse_args())
     alone = ours("ablate", **flags, jobs=1, out=fresh_folder("runs/alone")).seconds
     together = ours("ablate", **flags, out=fresh_folder("runs/together")).seconds

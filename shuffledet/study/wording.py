@@ -192,8 +192,9 @@ def method(comparison: Comparison, settings: Mapping[str, Any]) -> str:
         recipe(settings),
         f"The baseline and each variant were trained with {seed_count(comparison)}.",
         f"From {FIRST_LOOK} seeds on, one was added at a time until a variant was decided or had "
-        f"{comparison.max_seeds}, and {SPENT:.0%} of the error rate was spent over these looks by the Lan-DeMets method, as the "
-        f"share of the seeds to the power {SPENDING_POWER}." * bool(comparison.max_seeds),
+        f"{comparison.max_seeds}, and {SPENT:.0%} of the error rate was spent over these looks by the "
+        f"Lan-DeMets method, as the share of the seeds to the power {SPENDING_POWER}."
+        * bool(comparison.max_seeds),
         "Runs with the same seed share their starting weights, data order and augmentation, as far as their "
         "networks and settings agree." * shared,
         f"A run's score is the {metric_name(comparison)} of its final averaged weights on "
