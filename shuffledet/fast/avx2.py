@@ -18,14 +18,13 @@ def speed_up_convolutions(network: nn.Module) -> bool:
         return False
     for block in own_modules(network):
         if is_plain_conv(block) and _suits(conv := block.conv):
-            conv.forward = partial(
-                convolve, weight=conv.weight, stride=conv.stride[0], padding=conv.padding[0]
-            )  # type: ignore[method-assign]
+            geometry: dict[str, Any] = {"stride": conv.stride[0], "padding": conv.padding[0]}
+            conv.forward = partial(convolve, weight=conv.weight, **geometry)  # type: ignore[method-assign]
     return True
 
 
-def _suits(conv: nn.Conv2d) -> bool:
-    is_square = all(across == down for across, down in (conv.kernel_size, conv.stride, conv.padding))  # type: ignore[misc]
+def _suits(conv: Any) -> bool:
+    is_square = all(across == down for across, down in (conv.kernel_size, conv.stride, conv.padding))
     return is_square and conv.groups == 1 and conv.dilation == (1, 1) and conv.bias is None
 
 

@@ -22,6 +22,7 @@ from shuffledet.fast.threads import share_out
 
 TAPS, OUTPUTS = 6, 16  # of a tile, which takes 12 of AVX2's 16 registers. A tap is one value of a patch
 BAND = 256  # pixels of the output, or one row if that is more
+_intrinsic: Any = intrinsic  # its callers leave out the first argument, which its type does not say
 
 
 def weight_gradient(x: Tensor, dy: Tensor, kernel: int, stride: int, padding: int) -> Tensor:
@@ -88,7 +89,7 @@ def _add_bands(
                 _add_tile(arrays, (count, columns, stride * band.shape[1], stride * inputs))
 
 
-@intrinsic
+@_intrinsic
 def _copy(
     _: Any, source: Any, start: Any, target: Any, place: Any, count: Any
 ) -> tuple[Any, Callable[..., None]]:
@@ -104,7 +105,7 @@ def _copy(
     return types.none(source, types.intp, target, types.intp, types.intp), generate
 
 
-@intrinsic
+@_intrinsic
 def _add_tile(_: Any, arrays: Any, sizes: Any) -> tuple[Any, Callable[..., None]]:
     """sums[tap] += band[row × down + column × across + offsets[tap]] × gradient[pixel], for every pixel and for
     TAPS taps. It is spelled in LLVM's vectors, since Numba would not keep the sums in registers."""

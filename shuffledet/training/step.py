@@ -31,7 +31,7 @@ def _forward(network: Network, images: Tensor) -> tuple[list[Tensor], HeadOutput
 
 
 def _put_channels_first(network: Network) -> None:
-    for module in network.to(memory_format=torch.contiguous_format).modules():  # type: ignore[call-overload]
+    for module in network.to(memory_format=torch.contiguous_format).modules():
         if isinstance(module, nn.Conv2d | nn.BatchNorm2d):
             module.register_forward_pre_hook(lambda _, inputs: tuple(x.contiguous() for x in inputs))
 
