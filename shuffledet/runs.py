@@ -10,7 +10,7 @@ from shuffledet.files import user_path
 RUNS = Path("runs")
 
 
-def _numbered(path: Path) -> Iterator[Path]:
+def numbered(path: Path) -> Iterator[Path]:
     yield path
     yield from (Path(f"{path}-{number}") for number in itertools.count(2))
 
@@ -18,13 +18,13 @@ def _numbered(path: Path) -> Iterator[Path]:
 def free_name(folder: Path) -> Path:
     """The first of FOLDER, FOLDER-2 and so on that is absent or empty. It is not made."""
     return next(
-        path for path in _numbered(folder) if not path.exists() or (path.is_dir() and not any(path.iterdir()))
+        path for path in numbered(folder) if not path.exists() or (path.is_dir() and not any(path.iterdir()))
     )
 
 
 def new_folder(name: str) -> Path:
     """Make the first free one of runs/NAME, runs/NAME-2 and so on. Only one process can succeed with each."""
-    for path in _numbered(RUNS / name):
+    for path in numbered(RUNS / name):
         RUNS.mkdir(exist_ok=True)
         # It is taken, or a failed command has just removed runs/.
         with suppress(FileExistsError, FileNotFoundError):

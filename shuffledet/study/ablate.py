@@ -21,7 +21,7 @@ from shuffledet.settings.schema import make_settings
 from shuffledet.study.agenda import REPORT_SECONDS, Agenda, Part, StudyProgress, wanted_tasks
 from shuffledet.study.analysis import Comparison, Comparisons
 from shuffledet.study.compare import compare
-from shuffledet.study.folder import Study, StudyFolder, dataset_name, free_name
+from shuffledet.study.folder import Study, StudyFolder, dataset_name, folder_name
 from shuffledet.study.plan import Plan, make_plan
 from shuffledet.study.request import DEFAULT_CAP, DEFAULT_SEEDS, Options, Request, read_request
 from shuffledet.study.reuse import copy_runs, reusable_runs
@@ -142,7 +142,7 @@ def _places(request: Request, folder: StudyFolder) -> list[tuple[StudyFolder, Re
             f"{folder.path} has {len(places)} datasets; give --data for each in its order, or for none"
         )
     for data in given[len(places) :]:
-        name = free_name(dataset_name(data), [place.path.name for place in places])
+        name = folder_name(dataset_name(data), [place.path.name for place in places])
         places.append(StudyFolder(folder.path / name))
     own = [{"data": data} for data in given] or [{}] * len(places)
     return [

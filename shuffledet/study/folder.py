@@ -1,6 +1,5 @@
 """The study folder: study.json, and a run folder for each arm and seed."""
 
-import itertools
 import re
 from collections.abc import Container, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 from shuffledet.data.splits.saved import SavedSplit, saved_with
 from shuffledet.errors import InputError
 from shuffledet.files import read_json, user_path, write_text
+from shuffledet.runs import numbered
 from shuffledet.settings.config import dump_settings
 from shuffledet.settings.migrations import FORMAT, upgraded
 from shuffledet.study.statistics import Design
@@ -58,9 +58,7 @@ class Study(BaseModel):
     machines: list[str] = []  # the software and hardware that have trained its runs
     # The defaults are what a study of format 1 did.
     paired: bool = True
-    auto: bool = (
-        False  # whether a variant stops once it is decided; `seeds` are then the most that it may have
-    )
+    auto: bool = False  # whether a decided variant stops; `seeds` are then the most that it may have
     metric: Metric = "map"
     split: Split = "val"
     datasets: int = 1  # in the study that this is a part of
@@ -114,9 +112,7 @@ class StudyFolder:
         self.path = user_path(path)
         self.plan = self.path / "study.json"
         self.config = self.path / "study.yaml"
-        self.index = (
-            self.path / "datasets.json"
-        )  # in place of a plan, where each dataset has a folder of its own
+        self.index = self.path / "datasets.json"  # in place of a plan, if there are several
 
     def parts(self) -> list["StudyFolder"]:
         """The folder of each dataset, if there are several."""
@@ -158,10 +154,10 @@ class StudyFolder:
         write_text(self.config, dump_settings(study.config()))
 
 
-def free_name(name: str, taken: Container[str]) -> str:
+def folder_name(name: str, taken: Container[str]) -> str:
     """For the folder of an arm or a dataset."""
     stem = "-".join(re.findall(r"[a-z0-9]+", name.lower()))[:60] or "variant"
-    names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
+    names = map(str, numbered(Path(stem)))
     return next(name for name in names if name not in taken and not _WINDOWS_DEVICE.fullmatch(name))
 
 

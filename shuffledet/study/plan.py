@@ -17,7 +17,7 @@ from shuffledet.model.plugins import load_plugins
 from shuffledet.settings.config import require_plugins
 from shuffledet.settings.paths import portable
 from shuffledet.settings.schema import Role, keys, make_settings
-from shuffledet.study.folder import Arm, Study, StudyFolder, free_name
+from shuffledet.study.folder import Arm, Study, StudyFolder, folder_name
 from shuffledet.study.identity import identify
 from shuffledet.study.request import (
     DEFAULT_CAP,
@@ -203,7 +203,7 @@ def _try_arm(
         chosen["val_every"] = min(job.settings.val_every, max(job.settings.epochs // CURVE_POINTS, 1))
     arm = Arm(
         name=variant.name,
-        folder=old.folder if old else free_name(variant.name, [other.folder for other in others]),
+        folder=old.folder if old else folder_name(variant.name, [other.folder for other in others]),
         changes=changes,
         settings=_anchored(chosen),
         steps=variant.steps,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from shuffledet.report.pages import csv_table
 from shuffledet.study import wording
 from shuffledet.study.analysis import ArmResult, Comparison
+from shuffledet.study.statistics import Difference
 from shuffledet.study.wording import points, signed, span, verdict
 
 TICK = "✓"
@@ -50,7 +51,7 @@ def verdict_table(*parts: Comparison) -> Table:
         own = [points(one.mean) + ("" if one.sd is None else f" ± {points(one.sd)}")]
         own += [""] * 3 if is_baseline else [signed(one.delta), span(one.interval), verdict(one)]
         if has_steps:
-            step = one.previous or (one if one.steps else None)  # before the first step comes the baseline
+            step = _step_gain(one)
             own += [signed(step.delta), span(step.interval), verdict(step)] if step else [""] * 3
         return own + [str(len(one.seeds))] * bool(first.max_seeds)
 
@@ -87,6 +88,11 @@ def scores_table(*parts: Comparison) -> Table:
     return Table(headings, sections, wording.scores_caption(*parts), len(steps))
 
 
+def _step_gain(one: ArmResult) -> ArmResult | Difference | None:
+    """Before the first step comes the baseline."""
+    return one.previous or (one if one.steps else None)
+
+
 def _sections(
     parts: tuple[Comparison, ...], cells: Callable[[ArmResult, bool], list[str]]
 ) -> list[tuple[str, list[list[str]]]]:
@@ -115,7 +121,7 @@ def results_csv(*parts: Comparison) -> str:
     heading += "".join(f" {name} {name}_sd" for name in _METRIC_HEADINGS)
 
     def row(one: ArmResult, dataset: str) -> list[object]:
-        step, none = one.previous or (one if one.steps else None), (None, None)
+        step, none = _step_gain(one), (None, None)
         return [
             *(one.name, len(one.seeds), one.mean, one.sd, one.delta, *(one.interval or none)),
             *(one.verdict, one.paired, one.seeds_needed, *(one.image_interval or none)),
