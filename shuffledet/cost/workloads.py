@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from shuffledet.cost.clock import Clock
-from shuffledet.data.batches.augment import render
 from shuffledet.data.batches.letterbox import load_picture
 from shuffledet.infer.detector import Detector
 from shuffledet.infer.nms import Filter
@@ -76,7 +75,7 @@ def training(name: str, settings: Settings, blocks: Blocks, data_only: bool) -> 
         with clock.stage("preprocess"):
             plan, shape = loop.plan_step(number)
             if data_only:
-                render(plan, shape)
+                loop.step.render(plan, shape)
         if not data_only:
             with clock.stage("network"):
                 loop.take_step(number, plan, shape)

@@ -1,5 +1,6 @@
-"""Convolutions in fp32 on a processor with AVX2 and no more, as most laptops have."""
+"""Convolutions in fp32 on a processor with AVX2 and no more, as most laptops have. This chooses each one's method."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -7,61 +8,140 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from shuffledet.fast.exact import is_plain_conv, own_modules
+from shuffledet.arguments import listed
+from shuffledet.fast import pointwise, prototypes, winograd
+from shuffledet.fast.exact import is_ours, is_plain_conv, own_modules, pass_on
 from shuffledet.fast.trial import succeeds
-from shuffledet.fast.weight_gradient import OUTPUTS, weight_gradient
+from shuffledet.fast.vectors import COLUMNS, LANES
+from shuffledet.fast.weight_gradient import weight_gradient
+from shuffledet.model.blocks import C2PSA, C3, SPPF, C2f
+
+# Winograd's method first makes four times as many weights, which takes time and, for each thread, memory.
+LEAST_PIXELS, MOST_PAIRS = 1024, 512**2  # in a batch; of an input and an output
 
 
 def speed_up_convolutions(network: nn.Module) -> bool:
     """Returns whether `convolve` works here."""
     if not succeeds(_compile):
         return False
-    for block in own_modules(network):
-        if is_plain_conv(block) and _suits(conv := block.conv):
-            geometry: dict[str, Any] = {"stride": conv.stride[0], "padding": conv.padding[0]}
-            conv.forward = partial(convolve, weight=conv.weight, **geometry)  # type: ignore[method-assign]
+    for block in list(own_modules(network)):
+        if isinstance(block, C2f | C3 | SPPF | C2PSA) and is_ours(block.exit) and _suits(block.exit):
+            pass_on(block.concat)
+        if _suits(block):
+            conv: Any = block.conv
+            conv.forward = partial(
+                convolve, weight=conv.weight, stride=conv.stride[0], padding=conv.padding[0]
+            )
     return True
 
 
-def _suits(conv: Any) -> bool:
+def _suits(block: nn.Module) -> bool:
+    if not is_plain_conv(block):
+        return False
+    conv: Any = block.conv
     is_square = all(across == down for across, down in (conv.kernel_size, conv.stride, conv.padding))
     return is_square and conv.groups == 1 and conv.dilation == (1, 1) and conv.bias is None
 
 
 def _compile() -> None:
-    x = torch.ones(1, 16, 2, 2)
-    weight_gradient(x, _onednn(x, torch.ones(16, 16, 3, 3), 1, 1), 3, 1, 1)
+    x = torch.ones(1, COLUMNS, 1, 1)
+    weight_gradient(x, x, 1, 1, 0)
+    pointwise.convolve([x], torch.ones(COLUMNS, COLUMNS, 1, 1))
 
 
-def convolve(x: Tensor, weight: Tensor, stride: int = 1, padding: Any = 0) -> Tensor:
-    if len(weight) % OUTPUTS:
+def _compile_winograd() -> None:
+    winograd.convolve(torch.ones(1, LANES, 1, 1), torch.ones(LANES, LANES, 3, 3))
+
+
+def convolve(maps: Tensor | Sequence[Tensor], weight: Tensor, stride: int = 1, padding: int = 0) -> Tensor:
+    """Of one map, or of several side by side."""
+    maps, (outputs, inputs, kernel, _) = listed(maps), weight.shape
+    if (
+        (kernel, stride, padding) == (1, 1, 0)
+        and not any(x.shape[1] % COLUMNS for x in maps)
+        and not outputs % COLUMNS
+    ):
+        return _Pointwise.apply(weight, *maps)
+    x = _packed(torch.cat(maps, dim=1) if maps[1:] else maps[0])
+    repays = x.numel() >= LEAST_PIXELS * inputs and inputs * outputs <= MOST_PAIRS
+    fits = (kernel, stride, padding) == (3, 1, 1) and not (inputs % LANES or outputs % LANES)
+    if fits and repays and succeeds(_compile_winograd):
+        return _Winograd.apply(weight, x)
+    if outputs % COLUMNS:
         return F.conv2d(x, weight, None, stride, padding)
-    return _Convolution.apply(x.contiguous(memory_format=torch.channels_last), weight, stride, padding)
+    return _Direct.apply(weight, x, stride, padding)
 
 
-def _onednn(x: Tensor, weight: Tensor, stride: int = 1, padding: int = 0) -> Tensor:
-    """Asked for by name: on one thread, torch would give a 1×1 convolution to slower code."""
-    return torch.mkldnn_convolution(x, weight, None, [padding] * 2, [stride] * 2, [1, 1], 1)
+def enlarge(x: Tensor, kernel: Tensor) -> Tensor:
+    return (prototypes.enlarge if x.shape[1] % COLUMNS else _Enlarging.apply)(x, kernel)
 
 
-class _Convolution(torch.autograd.Function):
+def _packed(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+class _Pointwise(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, stride: int, padding: int) -> Tensor:
-        ctx.save_for_backward(x, weight)
+    def forward(ctx: Any, weight: Tensor, *maps: Tensor) -> Tensor:
+        readable = [x if pointwise.pixel_step(x) else _packed(x) for x in maps]
+        ctx.save_for_backward(weight, *readable)
+        return pointwise.convolve(readable, weight)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, ...]:
+        weight, *maps = ctx.saved_tensors
+        return tuple(pointwise.gradients(maps, weight, _packed(dy)))
+
+
+class _Winograd(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, x: Tensor) -> Tensor:
+        ctx.save_for_backward(weight, x)
+        return winograd.convolve(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (weight, x), (needs_dw, needs_dx), dy = ctx.saved_tensors, ctx.needs_input_grad, _packed(dy)
+        dw = winograd.weight_gradient(x, dy) if needs_dw else None
+        return dw, winograd.convolve(dy, weight.transpose(0, 1).flip(2, 3)) if needs_dx else None
+
+
+class _Direct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, x: Tensor, stride: int, padding: int) -> Tensor:
+        ctx.save_for_backward(weight, x)
         ctx.geometry = stride, padding
-        return _onednn(x, weight, stride, padding)
+        return F.conv2d(x, weight, None, stride, padding)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
-        (x, weight), (stride, padding), dx, dw = ctx.saved_tensors, ctx.geometry, None, None
-        dy, kernel = dy.contiguous(memory_format=torch.channels_last), weight.shape[2]
-        if ctx.needs_input_grad[0] and (kernel, stride, padding) == (1, 1, 0):
-            dx = _onednn(dy, weight.transpose(0, 1))
-        elif ctx.needs_input_grad[0]:
+        (weight, x), (stride, padding), dy, dw, dx = ctx.saved_tensors, ctx.geometry, _packed(dy), None, None
+        if ctx.needs_input_grad[0]:
+            dw = weight_gradient(x, dy, weight.shape[2], stride, padding)
+        if ctx.needs_input_grad[1]:
             geometry = [stride] * 2, [padding] * 2, [1, 1], False, [0, 0], 1
             dx, _, _ = torch.ops.aten.convolution_backward(
                 dy, x, weight, None, *geometry, [True, False, False]
             )
-        if ctx.needs_input_grad[1]:
-            dw = weight_gradient(x, dy, kernel, stride, padding)
-        return dx, dw, None, None
+        return dw, dx, None, None
+
+
+class _Enlarging(torch.autograd.Function):
+    """A transposed convolution, which is a plain one with its input and its output's gradient exchanged."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kernel: Tensor) -> Tensor:
+        ctx.save_for_backward(x, kernel)
+        return prototypes.enlarge(x, kernel)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+        (x, kernel), dy = ctx.saved_tensors, _packed(dy)
+        ones = _packed(
+            torch.ones_like(x[:1, :COLUMNS])
+        )  # the same in every image, so one of their sums will do
+        parts = (
+            weight_gradient(dy, _packed(x), 4, 2, 1),
+            weight_gradient(_packed(dy.sum(0, True)), ones, 4, 2, 1),
+        )
+        return F.conv2d(dy, kernel[:-1], None, 2, 1), torch.cat(parts)[: len(kernel)]

@@ -23,6 +23,15 @@ def own_modules(module: nn.Module) -> Iterator[nn.Module]:
             yield from own_modules(child)
 
 
+def pass_on(module: nn.Module) -> None:
+    """From now on it returns what it is given, for the next module does its work."""
+    module.forward = _unchanged  # type: ignore[method-assign]
+
+
+def _unchanged(maps: object) -> object:
+    return maps
+
+
 def is_plain_conv(module: nn.Module) -> TypeGuard[Conv]:
     if not isinstance(module, Conv) or (type(module.conv), type(module.norm)) != (nn.Conv2d, nn.BatchNorm2d):
         return False

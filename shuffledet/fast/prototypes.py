@@ -1,10 +1,12 @@
 """A segmenter's prototypes, with their upsampling and the next convolution as one."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from shuffledet.model.blocks import Conv
 from shuffledet.model.heads.segment import Prototypes
 
 
@@ -15,13 +17,17 @@ def join_kernels(upsample: nn.ConvTranspose2d, following: Tensor) -> Tensor:
     return F.conv2d(torch.cat([upsample.weight, bias]), following, padding=2)
 
 
-def upsample_joined(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
-    ones = torch.ones_like(x[:, :1])
-    return F.conv_transpose2d(torch.cat([x, ones], dim=1), kernel, bias, stride=2, padding=1)
+def with_ones(x: Tensor) -> Tensor:
+    return torch.cat([x, torch.ones_like(x[:, :1])], dim=1)
 
 
-def joined_forward(entry: Conv, upsample: nn.ConvTranspose2d, refine: Conv, exit: Conv, x: Tensor) -> Tensor:
-    return exit(refine.finish(upsample_joined(entry(x), join_kernels(upsample, refine.conv.weight))))
+def enlarge(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.conv_transpose2d(with_ones(x), kernel, bias, stride=2, padding=1)
+
+
+def joined_forward(parts: Sequence[Any], enlarge: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> Tensor:
+    entry, upsample, refine, exit = parts
+    return exit(refine.finish(enlarge(entry(x), join_kernels(upsample, refine.conv.weight))))
 
 
 class JoinedPrototypes(nn.Module):
@@ -32,4 +38,4 @@ class JoinedPrototypes(nn.Module):
         self.entry, self.exit = fused.entry, fused.exit
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.exit(F.silu(upsample_joined(self.entry(x), self.kernel, self.bias), inplace=True))
+        return self.exit(F.silu(enlarge(self.entry(x), self.kernel, self.bias), inplace=True))

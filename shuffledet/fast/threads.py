@@ -12,18 +12,20 @@ from typing import Any
 
 import torch
 from llvmlite import binding, ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 _NAME = "torch_parallel_for"
 _FILE = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
 _LIBRARY = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / _FILE))
 # Compiled code calls it by name, since Numba keeps no code on disk that holds an address.
 binding.add_symbol(_NAME, ctypes.cast(_LIBRARY[_NAME], ctypes.c_void_p).value)
+# The callers of an intrinsic leave out its first argument, which its type does not say.
+intrinsic: Any = extending.intrinsic
 
 
-def _share_out(_: Any, loop: Any, count: Any, arguments: Any) -> tuple[Any, Callable[..., None]]:
+@intrinsic
+def share_out(_: Any, loop: Any, count: Any, arguments: Any) -> tuple[Any, Callable[..., None]]:
     """In compiled code, call `loop(index, count, *arguments)` for every index below `count`, and wait for them.
 
     An error in `loop` would be lost, so it must raise none."""
@@ -39,9 +41,6 @@ def _share_out(_: Any, loop: Any, count: Any, arguments: Any) -> tuple[Any, Call
         builder.call(cgutils.get_or_insert_function(builder.module, kind, _NAME), given)
 
     return types.none(loop, types.int64, arguments), generate
-
-
-share_out: Any = intrinsic(_share_out)  # callers leave out the first argument, which Numba's stubs miss
 
 
 def _task(context: Any, module: Any, compiled: Any, pointer: Any) -> Any:

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from shuffledet import fast
+from shuffledet.data.batches.augment import Painter, paint
 from shuffledet.fast.exact import is_ours, own_modules
 from shuffledet.fast.gpu_convs import GpuConvs
-from shuffledet.fast.prototypes import joined_forward
+from shuffledet.fast.prototypes import enlarge, joined_forward
 from shuffledet.fast.transformer import WeightedMean, speed_up_transformers
 from shuffledet.fast.trial import succeeds
 from shuffledet.fast.upsampling import Convolve, fold_upsampling
@@ -25,6 +26,7 @@ from shuffledet.model.network import Network
 class Shortcuts(NamedTuple):
     context: Callable[[], AbstractContextManager] = nullcontext  # of a forward and a backward pass
     stand_ins: Mapping[Tensor, Tensor] = {}  # that get a parameter's gradient in its place
+    painter: Painter = paint
 
 
 def speed_up(
@@ -39,21 +41,23 @@ def speed_up(
     modules = list(own_modules(network))
     options: list[WeightedMean] = []
     convolve: Convolve = F.conv2d
+    enlarging: Convolve = enlarge
+    painter: Painter = paint
     if not compiled and succeeds(import_module, "shuffledet.fast.norm"):  # Numba is slow to import
-        from shuffledet.fast import avx2, norm, softmax
+        from shuffledet.fast import avx2, norm, painting, softmax
 
         norm.fuse_norms(network)
         is_avx2 = dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX2"
         if is_avx2 and avx2.speed_up_convolutions(network):
-            convolve = avx2.convolve
-        options = [softmax.weighted_mean]
+            convolve, enlarging = avx2.convolve, avx2.enlarge
+        options, painter = [softmax.weighted_mean], painting.paint
     if isinstance(network, Network) and is_ours(network):
         fold_upsampling(network, convolve)
     speed_up_transformers(network, *options)
     for module in modules:
         if isinstance(module, Prototypes):
-            module.forward = partial(joined_forward, *module.children())  # type: ignore[method-assign,arg-type]
-    return Shortcuts()
+            module.forward = partial(joined_forward, [*module.children()], enlarging)  # type: ignore[method-assign]
+    return Shortcuts(painter=painter)
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

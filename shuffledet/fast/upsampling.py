@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional as F
 
-from shuffledet.fast.exact import is_ours, is_plain_conv
+from shuffledet.fast.exact import is_ours, is_plain_conv, pass_on
 from shuffledet.model.blocks import C2f, Concat, Upsample
 from shuffledet.model.network import Network
 
@@ -29,13 +29,10 @@ def fold_upsampling(network: Network, convolve: Convolve = F.conv2d) -> None:
         is_private = all(readers[n] == 1 and str(n) not in network.attention for n in (number, number + 1))
         is_plain = all(map(is_ours, [*trio, block.entry])) and is_plain_conv(block.entry)
         if is_chain and is_private and is_plain and upsample.mode == "nearest":
-            upsample.forward = concat.forward = _unchanged  # type: ignore[method-assign,assignment]
+            pass_on(upsample)
+            pass_on(concat)
             conv: Any = block.entry.conv
             conv.forward = partial(_forward, convolve, conv.weight, upsample.scale_factor)
-
-
-def _unchanged(maps: object) -> object:
-    return maps
 
 
 def _forward(convolve: Convolve, weight: Tensor, factor: Any, maps: Sequence[Tensor]) -> Tensor:

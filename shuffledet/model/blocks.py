@@ -105,6 +105,7 @@ class C2f(nn.Module):
         self.hidden = hidden = int(outputs * expansion)
         self.entry = Conv(inputs, 2 * hidden)
         self.blocks = nn.ModuleList(self.inner_block(hidden, shortcut, groups) for _ in range(repeats))
+        self.concat = Concat()
         self.exit = Conv((2 + repeats) * hidden, outputs)
 
     def inner_block(self, width: int, shortcut: bool, groups: int) -> nn.Module:
@@ -115,7 +116,7 @@ class C2f(nn.Module):
         stages = [kept, chained.clone()]  # a slice has gaps in memory, which slow all that reads it
         for block in self.blocks:
             stages.append(block(stages[-1]))
-        return self.exit(torch.cat(stages, dim=1))
+        return self.exit(self.concat(stages))
 
 
 @register("scaled")
@@ -140,10 +141,11 @@ class C3(nn.Module):
             *(Bottleneck(hidden, hidden, shortcut, groups, kernels, expansion=1.0) for _ in range(repeats))
         )
         self.bypass = Conv(inputs, hidden)
+        self.concat = Concat()
         self.exit = Conv(2 * hidden, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.exit(torch.cat([self.blocks(self.entry(x)), self.bypass(x)], dim=1))
+        return self.exit(self.concat([self.blocks(self.entry(x)), self.bypass(x)]))
 
 
 @register("scaled")
@@ -179,13 +181,14 @@ class SPPF(nn.Module):
         super().__init__()
         self.entry = Conv(inputs, inputs // 2, activate=sppf_activation)
         self.pool = nn.MaxPool2d(kernel, stride=1, padding=kernel // 2)
+        self.concat = Concat()
         self.exit = Conv(4 * (inputs // 2), outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         stages = [self.entry(x)]
         for _ in range(3):
             stages.append(self.pool(stages[-1]))
-        return self.exit(torch.cat(stages, dim=1))
+        return self.exit(self.concat(stages))
 
 
 class SelfAttention(nn.Module):
@@ -243,11 +246,12 @@ class C2PSA(nn.Module):
         self.hidden = hidden = int(inputs * expansion)
         self.entry = Conv(inputs, 2 * hidden)
         self.blocks = nn.Sequential(*(PSABlock(hidden) for _ in range(repeats)))
+        self.concat = Concat()
         self.exit = Conv(2 * hidden, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         kept, attended = self.entry(x).split([self.hidden, self.hidden], dim=1)
-        return self.exit(torch.cat([kept, self.blocks(attended)], dim=1))
+        return self.exit(self.concat([kept, self.blocks(attended)]))
 
 
 @register("plain", name="nn.Upsample")

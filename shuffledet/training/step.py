@@ -62,6 +62,7 @@ class Step:
         self._shortcuts = speed_up(
             network, weights, PRECISIONS[self.precision], settings.compile, settings.graph
         )
+        self.render = partial(render, painter=self._shortcuts.painter)
         self.ema_weights = self.optimizer.layout.adopt(self.ema, torch.zeros_like(weights))
 
         state = network.state_dict()
@@ -87,7 +88,7 @@ class Step:
         """`ema_weight` is the share of the EMA that the new weights replace. Unless an update is `due`, the
         gradient is held for the next one."""
         before = self.statistics.clone()
-        names, losses = self.find_gradient(render(plan, shape))
+        names, losses = self.find_gradient(self.render(plan, shape))
         with torch.no_grad():
             # Ranks agree on their mean change, so that any of them holds the whole state.
             change = self.ranks.sum(self.statistics - before) / self.ranks.count

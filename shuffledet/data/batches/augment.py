@@ -1,6 +1,6 @@
 """The device's half of augmentation: mosaic, zoom, shift and flips as one warp, then colour."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from shuffledet.data.batches.plan import Plan
 MASK_POINTS = 20  # a mask is judged at this many by this many points of its box
 MASKS_AT_ONCE = 1024  # more are taken in groups, to bound the memory
 _RED_AND_BLUE, _GREEN = 0xFF00FF, 0x00FF00
+Painter = Callable[[Plan, Sequence[int]], Tensor]  # of a plan's images, on a canvas of some shape
 
 
 class Batch(NamedTuple):
@@ -25,10 +26,14 @@ class Batch(NamedTuple):
     plan: Plan | None = None  # that made it
 
 
-def render(plan: Plan, shape: Sequence[int]) -> Batch:
+def paint(plan: Plan, shape: Sequence[int]) -> Tensor:
     mixing = F.pad(plan.colours.mT / 255, (0, 0, 0, 1))  # the fourth byte counts for nothing
     pixels = warp(plan, shape).flatten(1, 2).float() @ mixing
-    images = pixels.clamp_(0, 1).unflatten(1, shape).permute(0, 3, 1, 2)
+    return pixels.clamp_(0, 1).unflatten(1, shape).permute(0, 3, 1, 2)
+
+
+def render(plan: Plan, shape: Sequence[int], painter: Painter = paint) -> Batch:
+    images = painter(plan, shape)
     masks = None
     if plan.bitmaps.shape[1]:
         groups = (field.split(MASKS_AT_ONCE) for field in (plan.bitmaps, plan.frames, plan.boxes))
@@ -54,8 +59,8 @@ def box_points(boxes: Tensor) -> Tensor:
 def warp(plan: Plan, shape: Sequence[int]) -> Tensor:
     """(batch, rows, columns, 4) bytes, RGB and a zero: each pixel read, bilinearly, from its tile."""
     # The warp never rotates, so each axis is worked out alone, for all four tiles.
-    left, column, across = _axis(plan, 0, shape[1])
-    top, row, down = _axis(plan, 1, shape[0])
+    left, column, across = along(plan, 0, shape[1])
+    top, row, down = along(plan, 1, shape[0])
     pitch = (plan.sizes[..., :1] + 2).expand_as(row)
 
     def by_column(values: Tensor) -> Tensor:
@@ -76,7 +81,7 @@ def warp(plan: Plan, shape: Sequence[int]) -> Tensor:
     return _blend(upper, lower, by_row(down))[..., None].view(torch.uint8)
 
 
-def _axis(plan: Plan, axis: int, length: int) -> tuple[Tensor, Tensor, Tensor]:
+def along(plan: Plan, axis: int, length: int) -> tuple[Tensor, Tensor, Tensor]:
     """Along one axis of the canvas: which pixels come before the seam, (batch, length); and for each tile the
     nearer source pixel and the next one's weight out of 128, both (batch, 4, length)."""
     centres = torch.arange(length, device=plan.seams.device) + 0.5
