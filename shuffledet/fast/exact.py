@@ -25,7 +25,7 @@ def own_modules(module: nn.Module) -> Iterator[nn.Module]:
 
 def pass_on(module: nn.Module) -> None:
     """From now on it returns what it is given, for the next module does its work."""
-    module.forward = _unchanged  # type: ignore[method-assign]
+    module.forward = _unchanged
 
 
 def _unchanged(maps: object) -> object:

@@ -27,7 +27,7 @@ def address(x: Tensor) -> int:
 
 @threaded
 def start_of(array: np.ndarray) -> int:
-    return np.intp(array.ctypes.data) // 4
+    return np.intp(array.ctypes.data) // 4  # type: ignore[return-value]
 
 
 class _Writer:
@@ -63,7 +63,7 @@ class _Writer:
         mixed = []
         for row in matrix:
             total = self.vector(-0.0)
-            for index in sorted(np.flatnonzero(row), key=lambda index: row[index] != 1):
+            for index in sorted(np.flatnonzero(row).tolist(), key=lambda index: row[index] != 1):
                 total = self.add_product(total, vectors[index], self.vector(float(row[index])))
             mixed.append(total)
         return mixed
