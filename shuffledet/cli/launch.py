@@ -35,10 +35,11 @@ def _saved_device(resume: str | None) -> object:
     if resume is None:
         return None
     from shuffledet.settings.config import read_config
+    from shuffledet.study.folder import StudyFolder
     from shuffledet.training.folder import RunFolder
 
-    config = RunFolder(resume).config
-    return read_config(config).get("device") if config.is_file() else None
+    configs = (folder(resume).config for folder in (RunFolder, StudyFolder))
+    return next((read_config(config).get("device") for config in configs if config.is_file()), None)
 
 
 def run_ranks(ranks: int, command: list[str]) -> int:

@@ -76,6 +76,12 @@ def category_ids(names: Sequence[str], categories: Sequence[dict[int, str]]) -> 
     return [ids.get(name, spare + index) for index, name in enumerate(names)]
 
 
+def numbered_class(word: str, names: Sequence[str]) -> int | None:
+    """The class that `2` or `#2` means. Look for a name first, since one may look like a number."""
+    number = word.removeprefix("#")
+    return int(number) if number.isdecimal() and int(number) < len(names) else None
+
+
 def sided_classes(names: Sequence[str]) -> list[str]:
     """The classes that a mirror would falsify: left_hand and right_hand, b, 3, or a left arrow."""
     sides = OPPOSITES | {right: left for left, right in OPPOSITES.items()}

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from shuffledet.data.names import sided_classes
+from shuffledet.data.names import numbered_class, sided_classes
 from shuffledet.errors import InputError, shortened, suggest
 from shuffledet.logs import log
 from shuffledet.structures import Dataset, Groups, Sample
@@ -40,13 +40,13 @@ def _read_entry(entry: str, names: Sequence[str]) -> tuple[str, list[str | None]
 
 
 def _find(word: str, names: Sequence[str]) -> str | None:
-    """A name comes first, since it may look like a number. `#2` is the number even then."""
     if word in names:
         return word
-    if (number := word.removeprefix("#")).isdecimal() and int(number) < len(names):
-        return names[int(number)]
+    if (number := numbered_class(word, names)) is not None:
+        return names[number]
     if word != REST:
-        advice = f"its numbers end at {len(names) - 1}" if number.isdecimal() else suggest(word, names)
+        is_number = word.removeprefix("#").isdecimal()
+        advice = f"its numbers end at {len(names) - 1}" if is_number else suggest(word, names)
         raise InputError(f"--classes: the dataset has no class '{word}'; {advice}")
     return None
 

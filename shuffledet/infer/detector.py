@@ -22,6 +22,7 @@ from shuffledet.data.batches.letterbox import (
     margins,
     usable_imgsz,
 )
+from shuffledet.data.names import numbered_class
 from shuffledet.engines import Engine, format_module
 from shuffledet.engines.pytorch import TorchEngine
 from shuffledet.errors import InputError, shortened, suggest
@@ -150,12 +151,13 @@ class Detector:
             named = [index for index, name in enumerate(self.names) if name == wanted]
             if not named and "," in str(wanted):
                 named = self.pick_classes(part.strip() for part in str(wanted).split(",")) or []
-            number = str(wanted).removeprefix("#")
-            if not named and not (number.isdecimal() and int(number) < len(self.names)):
+            if not named and (number := numbered_class(str(wanted), self.names)) is not None:
+                named = [number]
+            if not named:
                 raise InputError(
                     f"--classes: the model has no class '{wanted}'; {suggest(wanted, self.names)}"
                 )
-            chosen += named or [int(number)]
+            chosen += named
         return chosen
 
     def canvas(self, picture: Picture) -> tuple[int, int]:

@@ -30,10 +30,10 @@ from shuffledet.training.folder import locked, resume_advice
 from shuffledet.training.prepare import prepare
 from shuffledet.training.ranks import ALONE, Ranks, join
 from shuffledet.training.reuse import reusing
-from shuffledet.training.train import epochs_within
+from shuffledet.training.train import epoch_seconds
 
 POLL_SECONDS = 1.0
-TRAINING_SHARE = 0.7  # of a --time; the rest goes to starting and validating
+STEPS_SHARE = 0.6  # of a --time; the rest goes to starting, validating and saving
 
 
 def ablate(
@@ -108,24 +108,27 @@ def _open(
     if parts[1:]:
         folder.write_parts([(part.folder, part.study) for part in parts])
     for part, (runs, machines) in zip(parts, reused, strict=True):
-        part.study.machines = list(dict.fromkeys([*part.study.machines, *machines]))
-        part.folder.write(part.study)
+        _record(part, machines)
         if runs:
             copy_runs(runs, part.study, part.folder)
-    tasks, study = wanted_tasks(parts), parts[0].study
-    device = pick_device(study.settings["device"])
-    machine = f"shuffledet {__version__} and torch {torch.__version__} on {describe(device)}"
-    # The number of threads decides how sums are rounded, so on one machine a study keeps its number of jobs.
-    jobs = study.jobs if before[0] and machine in before[0].machines else None
-    memory = max(plan.memory for plan in plans)
-    jobs = request.options.jobs or (
-        1 if ranks.count > 1 else jobs or default_jobs(device, memory, len(tasks))
-    )
-    for part in parts if tasks else ():
-        part.study.jobs, part.study.machines = jobs, list(dict.fromkeys([*part.study.machines, machine]))
-        part.folder.write(part.study)
+    if tasks := wanted_tasks(parts):
+        device = pick_device(parts[0].study.settings["device"])
+        machine = f"shuffledet {__version__} and torch {torch.__version__} on {describe(device)}"
+        # The number of threads decides how sums are rounded, so on one machine a study keeps its number of jobs.
+        kept = parts[0].study.jobs if before[0] and machine in before[0].machines else None
+        jobs = request.options.jobs or (1 if ranks.count > 1 else kept)
+        jobs = jobs or default_jobs(device, max(plan.memory for plan in plans), len(tasks))
+        for part in parts:
+            part.study.jobs = jobs
+            _record(part, [machine])
     _announce(parts, len(tasks), folder)
     return parts, [task.settings["out"] for task in tasks]
+
+
+def _record(part: Part, machines: Sequence[str]) -> None:
+    """Write its plan, with more of the machines that train its runs."""
+    part.study.machines = list(dict.fromkeys([*part.study.machines, *machines]))
+    part.folder.write(part.study)
 
 
 def _places(request: Request, folder: StudyFolder) -> list[tuple[StudyFolder, Request]]:
@@ -168,14 +171,14 @@ def _within(seconds: float, request: Request, studies: Sequence[Study]) -> tuple
     is never reached would keep most of the error rate for looks that never come."""
     study, baselines, options = studies[0], [one.arms[0].settings for one in studies], request.options
     jobs = (prepare(make_settings(own), load_plugins(own["plugin"]), request.drawn) for own in baselines)
-    epoch_seconds = np.array([3600 / epochs_within(3600, job, ALONE) for job in jobs]) * len(study.arms)
+    each = np.array([epoch_seconds(job, ALONE) for job in jobs]) * len(study.arms)
     lengths, shortened = np.array([own["epochs"] for own in baselines]), {}
-    seeds = TRAINING_SHARE * seconds / max(epoch_seconds @ lengths, 1e-9)
+    seeds = STEPS_SHARE * seconds / max(each @ lengths, 1e-9)
     if (
         seeds < (wanted := DEFAULT_SEEDS if study.auto else len(study.seeds))
         and "epochs" not in request.settings
     ):
-        epochs = TRAINING_SHARE * seconds / wanted / epoch_seconds.sum()
+        epochs = STEPS_SHARE * seconds / wanted / each.sum()
         shortened = {"epochs": int(np.clip(epochs, 1, lengths.min()))}
     if study.auto and not options.max_seeds:
         options = replace(options, max_seeds=int(np.clip(seeds, DEFAULT_SEEDS, DEFAULT_CAP)))

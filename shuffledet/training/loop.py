@@ -26,7 +26,7 @@ from shuffledet.objective.box_losses import BoxLoss
 from shuffledet.settings.schema import seconds
 from shuffledet.structures import Detections
 from shuffledet.training.folder import RunFolder, resume_advice
-from shuffledet.training.pace import PICTURES_SECONDS, Pace
+from shuffledet.training.pace import PICTURES_SECONDS, Forecast, Pace
 from shuffledet.training.prepare import Job, freeze
 from shuffledet.training.ranks import ALONE, Ranks
 from shuffledet.training.reuse import reused
@@ -122,9 +122,8 @@ class Loop:
         self._origin = started - state.seconds
         if not state.history and (not self.epochs or self.job.knows_a_class):  # then it may stay the best
             on_progress(Progress(0, self.epochs, 0, 0, {}, self.end_epoch(0, {}, folder)))
-        began, saved, work_before = time.monotonic(), time.monotonic(), schedule.work(state.step)
-        limit = self.job.settings.time
-        pace = Pace(self._origin + seconds(limit), work_before) if limit else None
+        saved, work, limit = time.monotonic(), schedule.work(state.step), self.job.settings.time
+        pace, forecast = Pace(self._origin + seconds(limit), work) if limit else None, Forecast(work)
         # A transformer's weights take too long to write after every epoch, and a GPU's epochs are too short.
         gap = 60 if self.step.network.has_vit else 0 if self.job.device.type == "cpu" else GPU_SAVE_GAP
         with deferred_interrupts(self.ranks) as interrupted:
@@ -138,8 +137,7 @@ class Loop:
                         self._keep_pace(pace)
                     row = self.end_epoch(epoch, losses, folder) if self._ends_epoch() else None
                     done = schedule.work(state.step)
-                    left = (time.monotonic() - began) * (1 - done) / max(done - work_before, 1e-9)
-                    on_progress(Progress(epoch, self.epochs, done, left, losses, row))
+                    on_progress(Progress(epoch, self.epochs, done, forecast.seconds_left(done), losses, row))
                 is_due = time.monotonic() >= saved + (gap if self._ends_epoch() else SAVE_INTERVAL)
                 if is_due or interrupted.is_set() or state.step == schedule.steps:
                     self.save(folder)

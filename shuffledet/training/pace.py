@@ -1,11 +1,27 @@
-"""`--time`: a run that ends when its time does. Its schedule follows the clock, so a machine may change speed."""
+"""A run and the clock."""
 
 import time
 
 PICTURES_SECONDS = 2.0  # that the plots and pictures take after the last step
 
 
+class Forecast:
+    """The first step may compile kernels, so its time counts only until there is another."""
+
+    def __init__(self, work: float) -> None:
+        self._since, self._work, self._is_warm = time.monotonic(), work, False
+
+    def seconds_left(self, work: float) -> float:
+        now = time.monotonic()
+        left = (now - self._since) * (1 - work) / max(work - self._work, 1e-9)
+        if not self._is_warm:
+            self._since, self._work, self._is_warm = now, work, True
+        return left
+
+
 class Pace:
+    """`--time`: a run that ends when its time does. Its schedule follows the clock, so a machine may change speed."""
+
     def __init__(self, deadline: float, work: float) -> None:
         """`work` is the share of the run that is already done."""
         self.deadline, self.work = deadline, work

@@ -37,6 +37,7 @@ from shuffledet.training.records import event_writer, recording
 from shuffledet.training.teacher import open_teacher
 from shuffledet.weights.checkpoint import Model, read_checkpoint
 
+STEPS_SHARE = 0.85  # of a --time; the rest goes to starting, validating and saving
 _RUNNING = threading.Lock()
 
 
@@ -147,7 +148,9 @@ def _new_loop(settings: Settings, blocks: Blocks, ranks: Ranks, drawn: SavedSpli
     job = prepare(settings, blocks, drawn)
     with memory_advice(job.settings.batch):
         if settings.time and settings.epochs is None:
-            epochs = epochs_within(seconds(settings.time), job, ranks)
+            # A first guess, from which the rate and the other defaults follow.
+            fitting = STEPS_SHARE * seconds(settings.time) / epoch_seconds(job, ranks)
+            epochs = min(max(round(fitting), 1), 100_000)
             job.settings = settle(
                 settings.model_copy(update={"epochs": epochs}), job.dataset, job.model, job.start, job.teacher
             )
@@ -158,8 +161,8 @@ def _new_loop(settings: Settings, blocks: Blocks, ranks: Ranks, drawn: SavedSpli
         )
 
 
-def epochs_within(limit: float, job: Job, ranks: Ranks) -> int:
-    """A first guess, from a few steps of a copy. The rate and the other defaults follow from it."""
+def epoch_seconds(job: Job, ranks: Ranks) -> float:
+    """By the leader's clock, from a few steps of a copy."""
     loop = Loop(replace(job, model=copy.deepcopy(job.model)), RunState("", job.fresh), ranks)
     middle, times = loop.schedule.steps // 2, []  # a step there costs about what the average one does
     with torch.random.fork_rng([job.device] if job.device.type == "cuda" else []):
@@ -168,8 +171,7 @@ def epochs_within(limit: float, job: Job, ranks: Ranks) -> int:
             loop.take_step(middle, *loop.plan_step(middle))
             loop.step.failures.item()  # a GPU's host waits for it
             times.append(time.monotonic() - began)
-    epochs = ranks.from_leader(lambda: 0.85 * limit / min(times) / loop.planner.steps_per_epoch)
-    return min(max(round(epochs), 1), 100_000)
+    return ranks.from_leader(lambda: max(min(times), 1e-6) * loop.planner.steps_per_epoch)
 
 
 def _resumed_settings(folder: RunFolder, given: Settings, ranks: Ranks) -> Settings:

@@ -6,6 +6,7 @@ import yaml
 
 import shuffledet
 from shuffledet import InputError
+from shuffledet.cli.launch import _saved_device
 from shuffledet.settings.config import read_config
 from shuffledet.training.folder import locked
 from tests import toys
@@ -92,3 +93,4 @@ def test_two_ranks_write_the_report_that_one_process_would(finished, flags, tmp_
     assert [path.name for path in (tmp_path / "runs").iterdir()] == ["ablate"]
     assert (tmp_path / printed["report"]).is_file()
     assert "run 2/2" in done.stderr
+    assert _saved_device(str(tmp_path / "runs/ablate")) == "cpu,cpu"  # which --resume then takes

@@ -78,7 +78,7 @@ def test_no_seed_begins_that_would_pass_the_time(scripted, no_report, flags, tmp
 def test_a_time_sizes_the_runs_and_the_cap(
     scripted, no_report, flags, tmp_path, monkeypatch, given, epochs, cap
 ):
-    monkeypatch.setattr("shuffledet.study.ablate.epochs_within", lambda seconds, *_: seconds / 100)
+    monkeypatch.setattr("shuffledet.study.ablate.epoch_seconds", lambda *_: 85)
     shuffledet.ablate(**flags | given | {"seeds": "auto"}, time="3h", out=tmp_path)
     study = StudyFolder(tmp_path).read()
     assert ({arm.settings["epochs"] for arm in study.arms}, len(study.seeds)) == ({epochs}, cap)

@@ -2,6 +2,7 @@
 
 import signal
 import time
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -13,6 +14,7 @@ from shuffledet import InputError
 from shuffledet.settings.config import gather_settings
 from shuffledet.settings.schema import seconds
 from shuffledet.training.loop import Loop
+from shuffledet.training.pace import Forecast
 from tests import toys
 
 
@@ -72,3 +74,10 @@ def test_durations(hours, minutes, form):
         seconds(gather_settings(None, {"time": form.format(hours, minutes)}).time)
         == 3600 * hours + 60 * minutes
     )
+
+
+def test_a_slow_first_step_does_not_lengthen_the_forecast(monkeypatch):
+    readings = iter([0, 20, 21, 22])
+    monkeypatch.setattr("shuffledet.training.pace.time", SimpleNamespace(monotonic=lambda: next(readings)))
+    forecast = Forecast(0)
+    assert [forecast.seconds_left(step / 100) for step in (1, 2, 3)] == pytest.approx([1980, 98, 97])
