@@ -1,7 +1,7 @@
-"""How soon shuffledet reaches the score of a whole run of the peer, from scratch or from the same --weights.
+"""How soon shuffledet reaches the score of a whole run of the peer, from scratch or from the same start.
 
     python benchmarks/race.py DATA --epochs 6 10 [--long 40] [--model yolo11n | --weights FILE.pt]
-        [--peer-scores DEFAULT TUNED]
+        [--backbone resnet18] [--peer-scores DEFAULT TUNED]
 
 Times are of whole commands. Our score is the mean over seeds at each of --epochs, up to the first that passes both of
 the peer's; --long is one more run, of one seed. The peer's results are kept in the scratch folder for as long as the
@@ -35,6 +35,7 @@ from common import (
     score_peer,
     yolo_copy,
 )
+from peer_backbone import NAMES, write_start
 
 RECIPES = {"default": {"epochs": 100}, "tuned": PEER_TUNED | {"epochs": 50}}
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
@@ -51,11 +52,11 @@ def published_scores(dataset: str) -> list[float]:
 
 
 def start_of(options: argparse.Namespace) -> str:
-    return str(options.weights or f"{options.model}.yaml")
+    return str(options.start or f"{options.model}.yaml")
 
 
 def recipe_of(options: argparse.Namespace, recipe: str) -> dict:
-    return RECIPES[recipe] | ({"pretrained": True, "epochs": options.peer_epochs} if options.weights else {})
+    return RECIPES[recipe] | ({"pretrained": True, "epochs": options.peer_epochs} if options.start else {})
 
 
 def peer_result(options: argparse.Namespace, recipe: str, known_score: float | None) -> dict:
@@ -85,7 +86,7 @@ def peer_result(options: argparse.Namespace, recipe: str, known_score: float | N
         seconds = peer(f"YOLO({start_of(options)!r}).train(**{settings!r})").seconds
         name = "-".join(
             [options.data.stem, options.model]
-            + ["finetuned"] * bool(options.weights)
+            + ["finetuned"] * bool(options.start)
             + [recipe] * (recipe != "default")
         )
         weights = shutil.copyfile(folder / "weights/best.pt", SCRATCH / f"{name}.pt")
@@ -103,10 +104,8 @@ def peer_result(options: argparse.Namespace, recipe: str, known_score: float | N
 
 
 def our_result(options: argparse.Namespace, epochs: int, seeds: int) -> dict:
-    flags = {
-        key: getattr(options, key)
-        for key in ("weights" if options.weights else "model", "data", "imgsz", "device")
-    }
+    keys = "weights" if options.weights else "model", "backbone", "data", "imgsz", "device"
+    flags = {key: getattr(options, key) for key in keys if getattr(options, key)}
     runs = [
         ours(
             "train",
@@ -131,8 +130,10 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, nargs="*", default=[])
     parser.add_argument("--long", type=int, metavar="EPOCHS")
     parser.add_argument("--model", default="yolo11n")
-    parser.add_argument("--weights", type=lambda path: Path(path).resolve())
-    parser.add_argument("--peer-epochs", type=int, default=50, help="with --weights")
+    start = parser.add_mutually_exclusive_group()
+    start.add_argument("--weights", type=lambda path: Path(path).resolve())
+    start.add_argument("--backbone", choices=NAMES)
+    parser.add_argument("--peer-epochs", type=int, default=50, help="with --weights or --backbone")
     parser.add_argument("--imgsz", type=int, default=320)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--device", default="cpu")
@@ -140,10 +141,11 @@ def main() -> None:
     parser.add_argument("--peer-scores", type=float, nargs=2, default=[None, None])
     parser.add_argument("--published-scores", action="store_true")
     options = parser.parse_args()
+    if (options.weights or options.backbone) and (options.published_scores or any(options.peer_scores)):
+        parser.error("the known scores are from scratch, so they cannot go with --weights or --backbone")
+    options.start = write_start(options.model, options.backbone) if options.backbone else options.weights
     if options.weights:
         options.model = options.weights.stem
-        if options.published_scores or any(options.peer_scores):
-            parser.error("the known scores are from scratch, so they cannot go with --weights")
     known = published_scores(options.data.stem) if options.published_scores else options.peer_scores
 
     peers = {}
@@ -174,7 +176,7 @@ def main() -> None:
         print(f"{gain:+.4f} on the default peer, in {share:.2f} of its time")
     title = f"{options.data.stem}, {options.model}"
     race = {"title": title, "peers": peers, "ours": points}
-    (SCRATCH / f"{'finetuning' if options.weights else 'race'}-{options.data.stem}.json").write_text(
+    (SCRATCH / f"{'finetuning' if options.start else 'race'}-{options.data.stem}.json").write_text(
         json.dumps(race, indent=1)
     )
 

@@ -14,6 +14,7 @@ from shuffledet.fast.exact import is_ours, is_plain_conv, own_modules, pass_on
 from shuffledet.fast.trial import succeeds
 from shuffledet.fast.vectors import COLUMNS, LANES
 from shuffledet.fast.weight_gradient import weight_gradient
+from shuffledet.model.backbones import Backbone
 from shuffledet.model.blocks import C2PSA, C3, SPPF, C2f
 
 # Winograd's method first makes four times as many weights, which takes time and, for each thread, memory.
@@ -25,22 +26,29 @@ def speed_up_convolutions(network: nn.Module) -> bool:
     if not succeeds(_compile):
         return False
     for block in list(own_modules(network)):
-        if isinstance(block, C2f | C3 | SPPF | C2PSA) and is_ours(block.exit) and _suits(block.exit):
+        if isinstance(block, C2f | C3 | SPPF | C2PSA) and is_ours(block.exit) and _convs_of(block.exit):
             pass_on(block.concat)
-        if _suits(block):
-            conv: Any = block.conv
+        for conv in _convs_of(block):
             conv.forward = partial(
                 convolve, weight=conv.weight, stride=conv.stride[0], padding=conv.padding[0]
             )
     return True
 
 
-def _suits(block: nn.Module) -> bool:
-    if not is_plain_conv(block):
-        return False
-    conv: Any = block.conv
-    is_square = all(across == down for across, down in (conv.kernel_size, conv.stride, conv.padding))
-    return is_square and conv.groups == 1 and conv.dilation == (1, 1) and conv.bias is None
+def _convs_of(block: nn.Module) -> list[Any]:
+    """Those that `convolve` can stand in for."""
+    parts = block.modules() if isinstance(block, Backbone) else [block.conv] if is_plain_conv(block) else []
+    return [conv for conv in parts if type(conv) is nn.Conv2d and _is_ordinary(conv)]
+
+
+def _is_ordinary(conv: Any) -> bool:
+    is_square = all(len(set(pair)) == 1 for pair in (conv.kernel_size, conv.stride, conv.padding))
+    return is_square and (conv.groups, conv.dilation, conv.padding_mode, conv.bias) == (
+        1,
+        (1, 1),
+        "zeros",
+        None,
+    )
 
 
 def _compile() -> None:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from shuffledet.fast import avx2, prototypes
+from shuffledet.model.backbones import Backbone
 from shuffledet.model.blocks import C2PSA, C3, SPPF, C2f, C3k2
 
 some = settings(max_examples=30, deadline=None, derandomize=True)
@@ -122,3 +123,15 @@ def test_a_block_gives_the_same_without_joining_its_maps(kind, width):
         [y := block(x), *torch.autograd.grad(y.sin().sum(), block.parameters())] for block in (quick, plain)
     )
     torch.testing.assert_close(found, wanted, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["resnet10t", "mobilenetv4"])
+def test_a_pretrained_backbone_gives_the_same(name):
+    (x,), plain = noise((4, 3, 64, 64)), Backbone(name).to(memory_format=torch.channels_last).eval()
+    avx2.speed_up_convolutions(quick := copy.deepcopy(plain))
+    assert sum("forward" in vars(module) for module in quick.modules()) > 10
+    found, wanted = (
+        [y := body(x)[1], torch.autograd.grad(y.sum(), next(body.parameters()))[0]] for body in (quick, plain)
+    )
+    for one, other in zip(found, wanted, strict=True):
+        assert (one - other).norm() < 1e-3 * other.norm()
