@@ -1,5 +1,6 @@
 """Convolutions in fp32 on a processor with AVX2 and no more, as most laptops have. This chooses each one's method."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -64,24 +65,29 @@ def _compile_winograd() -> None:
 def convolve(maps: Tensor | Sequence[Tensor], weight: Tensor, stride: int = 1, padding: int = 0) -> Tensor:
     """Of one map, or of several side by side."""
     maps, (outputs, inputs, kernel, _) = listed(maps), weight.shape
-    if (
-        (kernel, stride, padding) == (1, 1, 0)
-        and not any(x.shape[1] % COLUMNS for x in maps)
-        and not outputs % COLUMNS
-    ):
+    widths, is_readable = [x.shape[1] for x in maps], _is_readable(maps, weight, inputs)
+    if is_readable and (kernel, stride, padding) == (1, 1, 0) and math.gcd(outputs, *widths) % COLUMNS == 0:
         return _Pointwise.apply(weight, *maps)
-    x = _packed(torch.cat(maps, dim=1) if maps[1:] else maps[0])
+    x = torch.cat(maps, dim=1) if maps[1:] else maps[0]
     repays = x.numel() >= LEAST_PIXELS * inputs and inputs * outputs <= MOST_PAIRS
-    fits = (kernel, stride, padding) == (3, 1, 1) and not (inputs % LANES or outputs % LANES)
-    if fits and repays and succeeds(_compile_winograd):
-        return _Winograd.apply(weight, x)
-    if outputs % COLUMNS:
-        return F.conv2d(x, weight, None, stride, padding)
-    return _Direct.apply(weight, x, stride, padding)
+    fits = (kernel, stride, padding) == (3, 1, 1) and math.gcd(inputs, outputs) % LANES == 0
+    if is_readable and fits and repays and succeeds(_compile_winograd):
+        return _Winograd.apply(weight, _packed(x))
+    if is_readable and outputs % COLUMNS == 0:
+        return _Direct.apply(weight, _packed(x), stride, padding)
+    return F.conv2d(x, weight, None, stride, padding)
 
 
 def enlarge(x: Tensor, kernel: Tensor) -> Tensor:
-    return (prototypes.enlarge if x.shape[1] % COLUMNS else _Enlarging.apply)(x, kernel)
+    fits = _is_readable([x], kernel, len(kernel) - 1) and x.shape[1] % COLUMNS == 0
+    return (_Enlarging.apply if fits else prototypes.enlarge)(x, kernel)
+
+
+def _is_readable(maps: Sequence[Tensor], weight: Tensor, inputs: int) -> bool:
+    """The loops trust their addresses, so whatever is amiss goes to PyTorch, which will name it."""
+    is_alike = all(x.ndim == 4 and (len(x), x.shape[2:]) == (len(maps[0]), maps[0].shape[2:]) for x in maps)
+    is_plain = all(x.is_cpu and x.dtype == torch.float32 and x.numel() for x in (*maps, weight))
+    return is_alike and is_plain and sum(x.shape[1] for x in maps) == inputs
 
 
 def _packed(x: Tensor) -> Tensor:

@@ -135,3 +135,13 @@ def test_a_pretrained_backbone_gives_the_same(name):
     )
     for one, other in zip(found, wanted, strict=True):
         assert (one - other).norm() < 1e-3 * other.norm()
+
+
+@pytest.mark.parametrize("kernel", [1, 3])
+@pytest.mark.parametrize(
+    "spoil", [torch.Tensor.half, lambda x: x[:, :16], lambda x: x[:1], lambda x: x[..., :9]]
+)
+def test_a_map_that_does_not_fit_is_refused_by_pytorch(kernel, spoil):
+    x, weight = noise((2, 32, 32, 32), (16, 64, kernel, kernel))
+    with pytest.raises(RuntimeError):
+        avx2.convolve([x.half() if spoil is torch.Tensor.half else x, spoil(x)], weight, 1, kernel // 2)
