@@ -241,7 +241,7 @@ def _cautions(evidence: Evidence, results: Sequence[ArmResult], margin: float, m
             now = dict(study.stage(before.finished_seeds))
             moved = "; ".join(f"{key} from {old} to {now[key]}" for key, old in before if old != now[key])
             notes.append(
-                f"This study was extended after scores from {before.finished_seeds} of its seeds could be seen"
+                f"This study's plan was changed after scores from {before.finished_seeds} of its seeds could be seen"
                 f"{f' ({moved})' if moved else ''}. Each look makes a false verdict more likely than the stated "
                 "5%, so confirm a narrow result on fresh seeds."
             )

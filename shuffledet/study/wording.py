@@ -146,7 +146,7 @@ def caption(*parts: Comparison) -> str:
     return (
         f"Mean ± standard deviation of {metrics} on the {SPLIT_NAMES[first.split]} split, in points, over "
         f"{seed_count(*parts)}. {interval_method(first)} The margin of no real difference is ±{points(first.margin)}."
-        + " The study was extended after a look at its scores."
+        + " The study's plan was changed after a look at its scores."
         * any(part.extended for part in parts)
     )
 
