@@ -66,7 +66,10 @@ def test_each_loss_alone_teaches_boxes(quick, tmp_path, name):
     (tmp_path / "own.py").write_text(
         "def corners(a, b): return ((a - b).abs() / (b[:, 2:3] - b[:, :1])).mean(1)"
     )
-    run = toys.run(quick | {"box_loss": name, "dfl_gain": 0, "epochs": 25, "plugin": tmp_path / "own.py"})
+    run = toys.run(
+        quick
+        | {"box_loss": name, "dfl_gain": 0, "epochs": 25, "val_every": 25, "plugin": tmp_path / "own.py"}
+    )
     assert run.box.map > 0.5
 
 
