@@ -69,11 +69,7 @@ def _paint_row(
             first, second = uint64(nearer[x]), uint64(nearer[x] + 1)
             above = _blend(_spread(upper[first]), _spread(upper[second]), weights[x])
             mixed = _blend(above, _blend(_spread(lower[first]), _spread(lower[second]), weights[x]), weight)
-            red, blue, green = (
-                float32(np.uint8(mixed)),
-                float32(np.uint8(mixed >> 16)),
-                float32(np.uint8(mixed >> 32)),
-            )
+            red, blue, green = _lane(mixed, 0), _lane(mixed, 1), _lane(mixed, 2)
             for channel in range(3):
                 value = mixing[channel, 0] * red + mixing[channel, 1] * green + mixing[channel, 2] * blue
                 row[x, channel] = float32(0) if value < 0 else float32(1) if value > 1 else value
@@ -84,6 +80,11 @@ def _spread(pixel: np.int32) -> uint64:
     """Red, blue and green, 16 bits apart, so that each has room to grow."""
     bits = uint64(np.uint32(pixel))
     return (bits | bits << uint64(24)) & _LANES
+
+
+@threaded
+def _lane(spread: uint64, number: int) -> float32:
+    return float32(np.uint8(spread >> uint64(16 * number)))
 
 
 @threaded

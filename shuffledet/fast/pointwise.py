@@ -80,6 +80,5 @@ def _take_blocks(
                 multiply((xs, 1, step, 0), (ys, outputs, COLUMNS), totals, (width, groups, 1, count))
             else:
                 right = weights + channel * COLUMNS, COLUMNS, inputs * COLUMNS
-                multiply(
-                    (xs, step, 1, 0), right, (ys, outputs, COLUMNS, channel > 0), (count, groups, 1, width)
-                )
+                results = ys, outputs, COLUMNS, channel > 0
+                multiply((xs, step, 1, 0), right, results, (count, groups, 1, width))

@@ -22,6 +22,7 @@ _FUSED = ["contract"]
 
 
 def address(x: Tensor) -> int:
+    assert x.is_cpu and x.element_size() == 4  # or the loops would leave its memory
     return x.data_ptr() // 4
 
 
