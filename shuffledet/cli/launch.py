@@ -14,6 +14,8 @@ from typing import Any
 
 from shuffledet.errors import RunError
 
+OWN_STATUSES = (1, 2, 130)
+
 
 def under_torchrun(flags: dict[str, Any], cfg: str | None) -> None:
     """If several devices are named, run this command once on each, and exit."""
@@ -59,8 +61,8 @@ def run_ranks(ranks: int, command: list[str]) -> int:
     for rank, status in enumerate(statuses):
         if status and status < 0:
             raise RunError(f"rank {rank} was ended by signal {-status} ({signal.strsignal(-status)})")
-        if status and status > 255:  # a crash on Windows
-            raise RunError(f"rank {rank} crashed with status {status:#x}")
+        if status and status not in OWN_STATUSES:  # Windows has no signals to tell of a crash or a kill
+            raise RunError(f"rank {rank} was ended with status {status:#x}")
     return next(filter(None, statuses), 0)
 
 

@@ -59,5 +59,5 @@ sys.exit(2) if os.environ["RANK"] == "1" else time.sleep(200)
 
 def test_a_rank_that_cannot_say_why_it_ended_is_named():
     crash = "os._exit(-1073741819)" if sys.platform == "win32" else "os.kill(os.getpid(), 9)"
-    with pytest.raises(RunError, match=r"rank 1 (was ended by signal 9|crashed with status 0xc0000005)"):
+    with pytest.raises(RunError, match=r"rank 1 (was ended by signal 9|was ended with status 0xc0000005)"):
         run_ranks(2, [sys.executable, "-c", f"import os; os.environ['RANK'] == '1' and {crash}"])
