@@ -44,12 +44,8 @@ def _convs_of(block: nn.Module) -> list[Any]:
 
 def _is_ordinary(conv: Any) -> bool:
     is_square = all(len(set(pair)) == 1 for pair in (conv.kernel_size, conv.stride, conv.padding))
-    return is_square and (conv.groups, conv.dilation, conv.padding_mode, conv.bias) == (
-        1,
-        (1, 1),
-        "zeros",
-        None,
-    )
+    is_dense = conv.groups == 1 and conv.dilation == (1, 1)
+    return is_square and is_dense and conv.padding_mode == "zeros" and conv.bias is None
 
 
 def _compile() -> None:
@@ -151,9 +147,8 @@ class _Enlarging(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
         (x, kernel), dy = ctx.saved_tensors, _packed(dy)
-        ones = _packed(
-            torch.ones_like(x[:1, :COLUMNS])
-        )  # the same in every image, so one of their sums will do
+        # The bias's input is the same in every image, so the sum of their gradients will do.
+        ones = _packed(torch.ones_like(x[:1, :COLUMNS]))
         parts = (
             weight_gradient(dy, _packed(x), 4, 2, 1),
             weight_gradient(_packed(dy.sum(0, True)), ones, 4, 2, 1),

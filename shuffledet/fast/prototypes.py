@@ -17,12 +17,9 @@ def join_kernels(upsample: nn.ConvTranspose2d, following: Tensor) -> Tensor:
     return F.conv2d(torch.cat([upsample.weight, bias]), following, padding=2)
 
 
-def with_ones(x: Tensor) -> Tensor:
-    return torch.cat([x, torch.ones_like(x[:, :1])], dim=1)
-
-
 def enlarge(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
-    return F.conv_transpose2d(with_ones(x), kernel, bias, stride=2, padding=1)
+    with_ones = torch.cat([x, torch.ones_like(x[:, :1])], dim=1)
+    return F.conv_transpose2d(with_ones, kernel, bias, stride=2, padding=1)
 
 
 def joined_forward(parts: Sequence[Any], enlarge: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> Tensor:
